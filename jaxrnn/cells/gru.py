@@ -1,0 +1,94 @@
+"""The gated recurrent unit."""
+
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxrnn.cells.activations import Activation, activate, recall
+from jaxrnn.cells.base import Cell, Gates, Product, Weights
+from jaxrnn.pytree import option
+
+RECURRENT = Product("w_h", "b_h", range(3), of=3)
+RECURRENT_RZ = RECURRENT._replace(blocks=range(2))
+RECURRENT_N = RECURRENT._replace(blocks=range(2, 3))
+
+
+class GRUResiduals(NamedTuple):
+    h: Array
+    r: Array
+    z: Array
+    n: Array
+    h_n: Array | None  # Only with `reset_after`.
+
+
+class GRUCell(Cell):
+    """The gated recurrent unit. Its carry and its output are both `h`.
+
+        r  = σ(x W_r + b_xr + h U_r + b_hr)
+        z  = σ(x W_z + b_xz + h U_z + b_hz)
+        n  = tanh(x W_n + b_xn + r ⊙ (h U_n + b_hn))     with `reset_after`
+        n  = tanh(x W_n + b_xn + (r ⊙ h) U_n + b_hn)     without
+        h′ = z ⊙ h + (1 − z) ⊙ n
+
+    `W` is `w_x [features, 3*hidden]` and `U` is `w_h [hidden, 3*hidden]`, with blocks of columns
+    in the order r, z, n. `activation_fn` replaces tanh.
+
+    Attributes:
+        reset_after: Whether the reset gate acts after the recurrent product, as in PyTorch, cuDNN
+            and Flax, or before it, as in TensorFlow's `GRUBlockCell`.
+        gate_fn: Replaces σ.
+
+    Examples:
+        Zero weights give z = ½ and n = 0, so the state halves.
+
+        >>> import jax.numpy as jnp, jaxrnn
+        >>> cell = jaxrnn.GRUCell(jnp.zeros((5, 6)), jnp.zeros((2, 6)))
+        >>> jaxrnn.step(cell, jnp.array([2.0, -4.0]), jnp.ones(5))[0].tolist()
+        [1.0, -2.0]
+    """
+
+    num_gates = 3
+
+    reset_after: bool = option(default=True)
+    gate_fn: Activation = option(default=jax.nn.sigmoid)
+
+    @classmethod
+    def _needs_recurrent_bias(cls, options: dict[str, Any]) -> bool:
+        return options.get("reset_after", cls.reset_after)  # r scales b_hn, but not b_xn.
+
+    def forward(
+        self, weights: Weights, carry: Array, from_x: Gates
+    ) -> tuple[Array, Array, GRUResiduals]:
+        h, (x_r, x_z, x_n) = carry, from_x
+        if self.reset_after:
+            h_r, h_z, h_n = weights.dot(RECURRENT, h)
+        else:
+            (h_r, h_z), h_n = weights.dot(RECURRENT_RZ, h), None
+        r, saved_r = activate(self.gate_fn, x_r + h_r)
+        z, saved_z = activate(self.gate_fn, x_z + h_z)
+        (recalled,) = weights.dot(RECURRENT_N, r * h) if h_n is None else (r * h_n,)
+        n, saved_n = activate(self.activation_fn, x_n + recalled)
+        h_next = z * h + (1 - z) * n
+        return h_next, h_next, GRUResiduals(h, saved_r, saved_z, saved_n, h_n)
+
+    def backward(
+        self, weights: Weights, residuals: GRUResiduals, d_carry: Array, d_output: Array
+    ) -> tuple[Array, Gates]:
+        h, h_n = residuals.h, residuals.h_n
+        r, back_r = recall(self.gate_fn, residuals.r)
+        z, back_z = recall(self.gate_fn, residuals.z)
+        n, back_n = recall(self.activation_fn, residuals.n)
+
+        d_h_next = d_carry + d_output
+        d_h = d_h_next * z
+        d_pre_n = back_n(d_h_next * (1 - z))
+        d_pre_z = back_z(d_h_next * (h - n))
+        if h_n is not None:
+            d_pre_r = back_r(d_pre_n * h_n)
+            d_h += weights.dot_t(RECURRENT, h, (d_pre_r, d_pre_z, d_pre_n * r))
+        else:
+            d_rh = weights.dot_t(RECURRENT_N, r * h, (d_pre_n,))
+            d_pre_r = back_r(d_rh * h)
+            d_h += d_rh * r + weights.dot_t(RECURRENT_RZ, h, (d_pre_r, d_pre_z))
+        return d_h, (d_pre_r, d_pre_z, d_pre_n)

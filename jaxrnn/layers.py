@@ -1,0 +1,151 @@
+"""Layers made of other layers. `scan` and `step` run them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from jaxrnn.cells import Cell
+from jaxrnn.pytree import Pytree, option
+
+
+class Reversed(Pytree):
+    """Reads each sequence from its end. Outputs stay in input order; the carry is `layer`'s."""
+
+    layer: "Layer"
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    @property
+    def in_features(self) -> int:
+        return self.layer.in_features
+
+    @property
+    def out_features(self) -> int:
+        return self.layer.out_features
+
+    @property
+    def carry_features(self) -> Any:
+        return self.layer.carry_features
+
+    def check(self) -> None:
+        """Raises unless this is a well-formed layer."""
+        check_layer("layer", self.layer)
+
+
+class Bidirectional(Pytree):
+    """Runs `forward` from the start and `backward` from the end, and joins their outputs.
+
+    The forward half of the outputs comes first, and the carry is `(forward, backward)`. Pass an
+    ordinary layer as `backward`: it is reversed here.
+    """
+
+    forward: "Layer"
+    backward: "Layer"
+
+    def __post_init__(self) -> None:
+        self.check()
+
+    @property
+    def in_features(self) -> int:
+        return self.forward.in_features
+
+    @property
+    def out_features(self) -> int:
+        return self.forward.out_features + self.backward.out_features
+
+    @property
+    def carry_features(self) -> Any:
+        return self.forward.carry_features, self.backward.carry_features
+
+    def check(self) -> None:
+        """Raises unless this is a well-formed layer."""
+        check_layer("forward", self.forward)
+        check_layer("backward", self.backward)
+        if self.forward.in_features != self.backward.in_features:
+            raise ValueError(
+                "`forward` and `backward` read the same inputs, so they must take the same number "
+                f"of features, got {self.forward.in_features} and {self.backward.in_features}."
+            )
+
+
+class Stack(Pytree):
+    """Feeds each layer's outputs to the next. The carry is a tuple, bottom layer first.
+
+    Attributes:
+        layers: The layers, bottom first.
+        dropout: The rate of dropout between layers; there is none after the last.
+    """
+
+    layers: Sequence["Layer"]
+    dropout: float = option(default=0.0, kw_only=False)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.layers, Layer):
+            raise TypeError(
+                "`layers` must be a list of layers, got one layer. Write `Stack([...])`."
+            )
+        vars(self).update(layers=tuple(self.layers), dropout=dropout_rate(self.dropout))
+        self.check()
+
+    @property
+    def in_features(self) -> int:
+        return self.layers[0].in_features
+
+    @property
+    def out_features(self) -> int:
+        return self.layers[-1].out_features
+
+    @property
+    def carry_features(self) -> Any:
+        return tuple(layer.carry_features for layer in self.layers)
+
+    def check(self) -> None:
+        """Raises unless this is a well-formed layer."""
+        if not self.layers:
+            raise ValueError("`layers` must hold at least one layer, got none.")
+        for index, layer in enumerate(self.layers):
+            check_layer(f"layers[{index}]", layer)
+        for index, (below, above) in enumerate(pairwise(self.layers), start=1):
+            if above.in_features != below.out_features:
+                raise ValueError(
+                    f"`layers[{index}]` must take the {below.out_features} features that "
+                    f"`layers[{index - 1}]` outputs, but it takes {above.in_features}. A "
+                    "bidirectional layer outputs the features of both its directions."
+                )
+
+
+Layer = Cell | Reversed | Bidirectional | Stack
+
+
+def check_layer(name: str, layer: Any) -> None:
+    """Raises unless the argument called `name` is a well-formed layer."""
+    if not isinstance(layer, Layer):
+        raise TypeError(
+            f"`{name}` must be a jaxrnn cell, `Reversed`, `Bidirectional` or `Stack`, got "
+            f"{type(layer).__module__}.{type(layer).__name__}. Make a cell with, for example, "
+            "`jaxrnn.GRUCell.init(key, in_features, hidden_features)`."
+        )
+    layer.check()
+
+
+def dropout_rate(rate: float) -> float:
+    """Returns a valid rate of any real type as a `float`."""
+    if not 0 <= rate < 1:
+        raise ValueError(f"`dropout` is the share of values to drop, in [0, 1), got {rate}.")
+    return float(rate)
+
+
+def reads_backward(layer: Layer, reverse: bool = False) -> bool:
+    """Whether any cell in `layer` reads its sequence from the end."""
+    match layer:
+        case Cell():
+            return reverse
+        case Reversed():
+            return reads_backward(layer.layer, not reverse)
+        case Bidirectional():
+            return reads_backward(layer.forward, reverse) or reads_backward(
+                layer.backward, not reverse
+            )
+        case Stack():
+            return any(reads_backward(inner, reverse) for inner in layer.layers)
