@@ -1,0 +1,20 @@
+"""Recurrent primitives for JAX. The Flax modules are in `jaxrnn.nnx`."""
+
+from jaxrnn.cells import Cell, ElmanCell, GRUCell, LSTMCarry, LSTMCell
+from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack
+from jaxrnn.sequence import initialize_carry, scan, step
+
+__all__ = [
+    "Bidirectional",
+    "Cell",
+    "ElmanCell",
+    "GRUCell",
+    "LSTMCarry",
+    "LSTMCell",
+    "Layer",
+    "Reversed",
+    "Stack",
+    "initialize_carry",
+    "scan",
+    "step",
+]

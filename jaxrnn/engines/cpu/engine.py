@@ -1,0 +1,137 @@
+"""The JAX side of the CPU engine: packs the weights, splits the work, and calls a kernel."""
+
+import functools
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrnn.cells import Carry, Cell, Product
+from jaxrnn.engines.common import Flags, ProductGradient, Settings, Unsupported, cell_gradient
+from jaxrnn.engines.cpu import backward_loop, forward_loop, targets, tiles
+from jaxrnn.engines.cpu.handler import Sizes
+from jaxrnn.engines.cpu.walk import Packed, Route
+
+# Waking a thread costs about as much as this many multiply-adds.
+TASK_WORK = 1_000_000
+
+# On a CPU these all mean float32. The other values name an algorithm that rounds its operands.
+_FLOAT32_PRECISIONS = {
+    *("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "F32_F32_F32")
+}
+
+
+def forward(
+    settings: Settings, cell: Cell, carry: Carry, inputs: Array, flags: Flags, *, save: bool
+) -> tuple[Carry, Array, Any]:
+    """As `xla.forward`."""
+    batch = _Batch(settings, cell, inputs)
+    kernel, products = _kernel(forward_loop.build, settings, cell, save)
+
+    def pack(product: Product) -> Packed:
+        weight, bias = product.parameters(cell)
+        bias = jnp.zeros_like(weight[0]) if bias is None else bias
+        return Packed(tiles.pack(weight), tiles.pack(bias[None]))
+
+    operands = forward_loop.Operands(
+        batch.route(flags, down=settings.reverse),
+        [pack(product) for product in products],
+        batch.merge(carry, 0),
+        batch.merge(inputs, batch.axis),
+    )
+    results = kernel(operands, batch.sizes)
+    return (
+        batch.split(results.carry, 0),
+        batch.split(results.outputs, batch.axis),
+        batch.split(results.residuals, 1),
+    )
+
+
+def backward(
+    settings: Settings,
+    cell: Cell,
+    inputs: Array,
+    flags: Flags,
+    residuals: Any,
+    d_carry: Carry,
+    d_outputs: Array,
+    *,
+    input_gradient: bool,
+) -> tuple[Cell, Carry, Array | None]:
+    """As `xla.backward`."""
+    batch = _Batch(settings, cell, inputs)
+    kernel, products = _kernel(backward_loop.build, settings, cell, input_gradient)
+    operands = backward_loop.Operands(
+        batch.route(flags, down=not settings.reverse),
+        [Packed(tiles.pack(p.parameters(cell)[0].T), None) for p in products.transposed],
+        batch.merge(d_carry, 0),
+        batch.merge(inputs, batch.axis),
+        batch.merge(residuals, 1),
+        batch.merge(d_outputs, batch.axis),
+    )
+    results = kernel(operands, batch.sizes)
+
+    def gradient(product: Product, per_task: Packed) -> ProductGradient:
+        columns = product.parameters(cell)[0].shape[1]
+        d_weight, d_bias = jax.tree.map(lambda parts: tiles.unpack(sum(parts), columns), per_task)
+        return ProductGradient(product, d_weight, None if d_bias is None else d_bias[0])
+
+    return (
+        cell_gradient(cell, map(gradient, products.gradients, results.gradients)),
+        batch.split(results.d_carry, 0),
+        batch.split(results.d_inputs, batch.axis),
+    )
+
+
+def count_tasks(rows: int, multiply_adds: int) -> int:
+    """One task per core, if there are rows and work enough."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, min(cores or 1, rows, multiply_adds // TASK_WORK))
+
+
+def _kernel(build: Callable[..., Any], settings: Settings, cell: Cell, variant: bool) -> Any:
+    weights, structure = jax.tree.flatten(cell)
+    types = tuple(jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights)
+    return _cached_kernel(build, structure, types, targets.host(), settings.time_major, variant)
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_kernel(build: Callable[..., Any], structure: Any, types: Any, *options: Any) -> Any:
+    return build(structure.unflatten(types), *options)
+
+
+class _Batch:
+    """A call's batch axes, which a kernel sees as one."""
+
+    def __init__(self, settings: Settings, cell: Cell, inputs: Array) -> None:
+        if inputs.dtype != jnp.float32:
+            raise Unsupported(f"the CPU kernel takes float32 inputs, not {inputs.dtype}")
+        if settings.precision not in _FLOAT32_PRECISIONS:
+            raise Unsupported(f"the CPU kernel has no matmul precision {settings.precision}")
+        self._frames = inputs.shape[:-1]
+        self._shape = list(self._frames)
+        time, rows = self._shape.pop(settings.time_axis(inputs)), math.prod(self._shape)
+        weights = sum(weight.size for weight in jax.tree.leaves(cell))
+        self.sizes = Sizes(time, rows, count_tasks(rows, time * rows * weights))
+        self.axis = int(settings.time_major)  # The first batch axis of a sequence.
+
+    def merge(self, tree: Any, axis: int) -> Any:
+        """Reshapes the batch axes, which begin at `axis`, into one."""
+        rows, after = self.sizes.batch, axis + len(self._shape)
+        return jax.tree.map(lambda a: a.reshape(*a.shape[:axis], rows, *a.shape[after:]), tree)
+
+    def split(self, tree: Any, axis: int) -> Any:
+        """The inverse of `merge`."""
+        shape = self._shape
+        return jax.tree.map(
+            lambda a: a.reshape(*a.shape[:axis], *shape, *a.shape[axis + 1 :]), tree
+        )
+
+    def route(self, flags: Flags, *, down: bool) -> Route:
+        live = jnp.ones(self._frames, bool) if flags.live is None else flags.live
+        reset = jnp.zeros(self._frames, bool) if flags.reset is None else flags.reset
+        return Route(jnp.asarray(down), *self.merge((live, reset), self.axis))

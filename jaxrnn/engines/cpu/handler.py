@@ -1,0 +1,185 @@
+"""The boundary between XLA and a kernel: the handler that XLA calls, and the call from JAX."""
+
+import ctypes
+import dataclasses
+import functools
+import math
+import mmap
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from llvmlite import ir
+
+from jaxrnn.engines import sharding
+from jaxrnn.engines.cpu import compiler, job, xla_structs
+from jaxrnn.engines.cpu.code import (
+    BYTE,
+    ENTRY,
+    FLOAT,
+    INT32,
+    POINTER,
+    Function,
+    Int,
+    Pointer,
+    Struct,
+)
+from jaxrnn.engines.cpu.targets import Target
+from jaxrnn.engines.cpu.xla_structs import CONSTANTS
+
+HUGE_PAGE = 2**21
+
+
+class Sizes(NamedTuple):
+    """The sizes that a kernel learns when it runs, so that new ones need no new code."""
+
+    time: Any
+    batch: Any
+    tasks: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """The type of an operand or result. A dimension is a number, or a field of `Sizes`."""
+
+    shape: tuple[int | str, ...]
+    boolean: bool = False
+
+    def dimensions(self, sizes: Sizes) -> list[Any]:
+        return [getattr(sizes, d) if isinstance(d, str) else d for d in self.shape]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """A function of arrays that runs as independent tasks.
+
+    Attributes:
+        name: Begins the name of the custom call.
+        target: What to compile for.
+        operands: A pytree of `Buffer`s.
+        results: Another.
+        task: Writes the code of one task, given the function to write it in, the sizes, the
+            task's number, and `operands` and `results` with pointers for leaves.
+    """
+
+    name: str
+    target: Target
+    operands: Any
+    results: Any
+    task: Callable[[Function, Sizes, Int, Any, Any], None]
+
+    def __call__(self, operands: Any, sizes: Sizes) -> Any:
+        """Calls the kernel from JAX."""
+        buffers, tree = jax.tree.flatten(self.results)
+        types = [jax.ShapeDtypeStruct(buffer.dimensions(sizes), np.float32) for buffer in buffers]
+        arrays = sharding.vary_together(jax.tree.leaves(operands))
+        return tree.unflatten(jax.ffi.ffi_call(self.registered_name, types)(*arrays))
+
+    @functools.cached_property
+    def registered_name(self) -> str:
+        name, address = compiler.load(self.module(), self.target)
+        capsule = jax.ffi.pycapsule(ctypes.c_void_p(address))
+        jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+        return name
+
+    def module(self) -> Any:
+        """The LLVM module. Its entry takes XLA's call frame, and returns an error or null."""
+        code = Function(ir.Module(self.name), ENTRY, POINTER, [POINTER])
+        frame = Struct(xla_structs.CallFrame, *code.parameters)
+        _answer_version_query(frame)
+
+        given = [
+            *_buffers(frame, frame.args.size, frame.args.args, self.operands),
+            *(results := _buffers(frame, frame.rets.size, frame.rets.rets, self.results)),
+        ]
+        sizes = _check_types(frame, given)
+        for expected, buffer in results:
+            _advise_huge_pages(buffer.data, 4 * math.prod(expected.dimensions(sizes)))
+
+        layout = job.layout(len(given))
+        record = Struct(layout, Pointer(code, code.call("malloc", POINTER, ctypes.sizeof(layout))))
+        _fail_if(frame, record.address.as_int() == 0, "RESOURCE_EXHAUSTED", "is out of memory")
+        record.time, record.batch, record.tasks = sizes
+        for index, (_, buffer) in enumerate(given):
+            (record.buffers + index).store(buffer.data)
+        job.run(frame, record, self._run_task)
+        code.finish(code.null())
+        return code.module
+
+    def _run_task(self, code: Function, record: Struct, index: Int) -> None:
+        buffers, tree = jax.tree.flatten((self.operands, self.results))
+        pointers = [
+            (record.buffers + i).load_pointer(BYTE if buffer.boolean else FLOAT)
+            for i, buffer in enumerate(buffers)
+        ]
+        sizes = Sizes(record.time, record.batch, record.tasks)
+        self.task(code, sizes, index, *tree.unflatten(pointers))
+
+
+def _answer_version_query(frame: Struct) -> None:
+    """When a handler is registered, XLA calls it once to ask which interface it was built for."""
+    code, query = frame.address.code, Struct(xla_structs.MetadataExtension, frame.extension_start)
+    with code.when(query.address.as_int() != 0):  # noqa: SIM117 (The second needs the first.)
+        with code.when(query.extension_base.type == CONSTANTS["Extension_Metadata"]):
+            version = query.metadata.api_version
+            version.major_version, version.minor_version = xla_structs.version()
+            query.metadata.traits = 0
+            code.finish(code.null())
+
+
+def _buffers(frame: Struct, count: Int, table: Pointer, tree: Any) -> list[tuple[Buffer, Struct]]:
+    """Pairs the buffers that we expect with those that XLA gives."""
+    expected = jax.tree.leaves(tree)
+    _fail_if(frame, count != len(expected), "INVALID_ARGUMENT", "got the wrong number of arrays")
+    return [
+        (buffer, Struct(xla_structs.Buffer, (table + index).load_pointer()))
+        for index, buffer in enumerate(expected)
+    ]
+
+
+def _check_types(frame: Struct, given: list[tuple[Buffer, Struct]]) -> Sizes:
+    """Refuses any buffer that the kernel would misread or overrun, and returns the sizes."""
+    faults = []
+    for expected, buffer in given:
+        dtype = CONSTANTS["DataType_PRED" if expected.boolean else "DataType_F32"]
+        faults += [buffer.dtype != dtype, buffer.rank != len(expected.shape)]
+    _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong dtype or rank")
+
+    found: dict[str, Int] = {}
+    faults = []
+    for expected, buffer in given:
+        for axis, size in enumerate(expected.shape):
+            actual = (buffer.dims + axis).load()
+            faults.append(
+                actual != (found.setdefault(size, actual) if isinstance(size, str) else size)
+            )
+    faults.append(found["tasks"] < 1)
+    _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong shape")
+    return Sizes(**found)
+
+
+def _any(conditions: list[Int]) -> Int:
+    return functools.reduce(Int.__or__, conditions)
+
+
+def _fail_if(frame: Struct, condition: Int, status: str, message: str) -> None:
+    code = frame.address.code
+    with code.when(condition):
+        text = code.constant(f"A jaxrnn kernel {message}.\0".encode())
+        errc = CONSTANTS[f"Error_Code_{status}"]
+        code.finish(job.call_xla(frame.api, "Error_Create", message=text, errc=errc)[0])
+
+
+def _advise_huge_pages(data: Pointer, size: Int) -> None:
+    """Asks Linux to back a large result with huge pages, as NumPy does for its arrays.
+
+    XLA takes fresh memory for each call, and touching that 4 KiB at a time costs more than the
+    arithmetic of a small cell.
+    """
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        code, lead = data.code, (0 - data.as_int()) % HUGE_PAGE
+        with code.when(size >= lead + HUGE_PAGE):
+            length = (size - lead) // HUGE_PAGE * HUGE_PAGE
+            advice = Int(code, INT32(mmap.MADV_HUGEPAGE))
+            code.call("madvise", INT32, data.to(BYTE) + lead, length, advice)

@@ -1,0 +1,60 @@
+"""The instruction sets that we generate code for."""
+
+import functools
+from typing import NamedTuple
+
+from llvmlite import binding
+
+from jaxrnn.engines.common import Unsupported
+
+PANEL = 16
+"""Floats in a cache line: the width of our vectors and of a panel of columns, on every target."""
+
+
+class Target(NamedTuple):
+    """An instruction set, and the product tiles that its registers hold.
+
+    Attributes:
+        name: For messages.
+        triple: LLVM's name for the architecture and the operating system.
+        cpu: LLVM's name for the oldest processor that has the instructions.
+        needs: The features that a processor must have to be that one.
+        tile_panels: For tiles of 1, 2, ... rows, the most panels that they may span: a power of 2.
+            A tile needs 8 registers of sums to hide the latency of a multiply-add, and must leave
+            some free for one row of weights and one broadcast value, or it spills.
+    """
+
+    name: str
+    triple: str
+    cpu: str
+    needs: frozenset[str]
+    tile_panels: tuple[int, ...]
+
+
+def _triple(architecture: str) -> str:
+    return f"{architecture}-{binding.get_process_triple().partition('-')[2]}"
+
+
+_V3 = frozenset({"avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})
+_V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+
+# A panel takes 1 of AVX-512's 32 registers, 2 of AVX2's 16, and 4 of NEON's 32.
+AVX512 = Target("AVX-512", _triple("x86_64"), "x86-64-v4", _V4, (8, 4, 4, 4, 4, 4))
+AVX2 = Target("AVX2", _triple("x86_64"), "x86-64-v3", _V3, (4, 2, 1, 1, 1, 1))
+NEON = Target("NEON", _triple("aarch64"), "generic", frozenset(), (4, 2, 1, 1, 1))
+
+
+def runs_here(target: Target) -> bool:
+    """Whether this processor has the target's instructions. One that it lacks kills the process."""
+    if target.triple != binding.get_process_triple().replace("arm64", "aarch64"):
+        return False
+    return all(binding.get_host_cpu_features().get(feature) for feature in target.needs)
+
+
+@functools.cache
+def host() -> Target:
+    """The best target that this processor can run."""
+    for target in (AVX512, AVX2, NEON):
+        if runs_here(target):
+            return target
+    raise Unsupported(f"this processor ({binding.get_host_cpu_name()}) has neither AVX2 nor NEON")

@@ -1,0 +1,95 @@
+"""The structs of XLA's foreign function interface that a handler touches.
+
+Names follow `xla/ffi/api/c_api.h`, less the prefix `XLA_FFI_`. A test holds every offset against
+the copy of that header in jaxlib.
+"""
+
+import functools
+import re
+from ctypes import POINTER, Structure, c_int32, c_int64, c_size_t, c_uint32, c_void_p
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrnn.engines.common import Unsupported
+
+# The versions whose header we have checked: those of jaxlib 0.10 to 0.12. Add one once the tests
+# pass with it.
+KNOWN_VERSIONS = {(0, minor) for minor in range(3, 7)}
+
+CONSTANTS = {
+    "DataType_PRED": 1,
+    "DataType_F32": 11,
+    "Error_Code_INVALID_ARGUMENT": 3,
+    "Error_Code_RESOURCE_EXHAUSTED": 8,
+    "Extension_Metadata": 1,
+}
+
+
+def _struct(name: str, **fields: Any) -> Any:
+    return type(name, (Structure,), {"_fields_": [("struct_size", c_size_t), *fields.items()]})
+
+
+def _extensible(name: str, **fields: Any) -> Any:
+    return _struct(name, extension_start=c_void_p, **fields)
+
+
+ApiVersion = _extensible("Api_Version", major_version=c_int32, minor_version=c_int32)
+Metadata = _struct("Metadata", api_version=ApiVersion, traits=c_uint32)
+Extension = _struct("Extension_Base", type=c_int32, next=c_void_p)
+
+
+class MetadataExtension(Structure):
+    _fields_ = (("extension_base", Extension), ("metadata", POINTER(Metadata)))
+
+
+Buffer = _extensible("Buffer", dtype=c_int32, data=c_void_p, rank=c_int64, dims=POINTER(c_int64))
+Args = _extensible("Args", size=c_int64, types=c_void_p, args=POINTER(c_void_p))
+Rets = _extensible("Rets", size=c_int64, types=c_void_p, rets=POINTER(c_void_p))
+Attrs = _extensible("Attrs", size=c_int64, types=c_void_p, names=c_void_p, attrs=c_void_p)
+
+# XLA's functions, in order. Each takes one struct of arguments and returns an error or null.
+_FUNCTIONS = """
+    Error_Create Error_GetMessage Error_Destroy Handler_Register Stream_Get Type_Register
+    ExecutionContext_Get State_Set State_Get DeviceMemory_Allocate DeviceMemory_Free
+    ThreadPool_Schedule ThreadPool_NumThreads Future_Create Future_SetAvailable
+"""
+Api = _extensible(
+    "Api",
+    api_version=ApiVersion,
+    internal_api=c_void_p,
+    **{f"XLA_FFI_{name}": c_void_p for name in _FUNCTIONS.split()},
+)
+ARGUMENTS = {
+    name: _extensible(f"{name}_Args", **fields)
+    for name, fields in {
+        "Error_Create": {"message": c_void_p, "errc": c_int32},
+        "Error_Destroy": {"error": c_void_p},
+        "Future_Create": {"future": c_void_p},
+        "Future_SetAvailable": {"future": c_void_p},
+        "ThreadPool_Schedule": {"ctx": c_void_p, "task": c_void_p, "data": c_void_p},
+    }.items()
+}
+"""The arguments of the functions that we call."""
+
+CallFrame = _extensible(
+    "CallFrame",
+    api=POINTER(Api),
+    ctx=c_void_p,
+    stage=c_int32,
+    args=Args,
+    rets=Rets,
+    attrs=Attrs,
+    future=c_void_p,
+)
+
+
+@functools.cache
+def version() -> tuple[int, int]:
+    """The version of the interface in the installed jaxlib, if we can vouch for it."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
+    if (major, minor) not in KNOWN_VERSIONS:
+        raise Unsupported(f"jaxlib's FFI version {major}.{minor} is new to us; upgrade jaxrnn")
+    return major, minor

@@ -1,0 +1,101 @@
+"""Runs one cell over sequences: chooses the engine, and attaches the hand-derived backward.
+
+The backward is attached as the transpose of a linear op under `custom_jvp`. A `custom_vjp` would
+refuse forward mode, and would make `grad(vmap(...))` compute a weight gradient for every row.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from jaxrnn.cells import Carry, Cell
+from jaxrnn.engines import sharding, xla
+from jaxrnn.engines.common import Flags, Settings, carry_dtype
+from jaxrnn.engines.primitive import BatchAxes, Op
+
+# The first batch axis of each kind of operand.
+_WEIGHTS, _CARRY, _RESIDUALS = None, 0, 1
+
+
+def run(
+    settings: Settings, cell: Cell, carry: Carry, inputs: Array, flags: Flags
+) -> tuple[Carry, Array]:
+    """Returns the final carry and the outputs."""
+    cell, carry = jax.tree.map(lambda array: array.astype(carry_dtype(inputs)), (cell, carry))
+    operands = sharding.split_by_rows(cell, carry, inputs, flags, settings.time_axis(inputs))
+    operands = sharding.vary_together(operands)
+    if settings.implementation == "autodiff":
+        return xla.forward(settings, *operands, save=False)[:2]
+    return _run(settings, *operands)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _run(
+    settings: Settings, cell: Cell, carry: Carry, inputs: Array, flags: Flags
+) -> tuple[Carry, Array]:
+    return _forward(settings, save=False)(cell, carry, inputs, flags)[:2]
+
+
+@functools.partial(_run.defjvp, symbolic_zeros=True)
+def _run_jvp(settings: Settings, primals: Any, tangents: Any) -> Any:
+    def filled(tangent: Any, primal: Array) -> Array:
+        return jnp.zeros_like(primal) if isinstance(tangent, SymbolicZero) else tangent
+
+    # A first layer's inputs are data, and leaving their gradient out saves a large product.
+    input_gradient = not isinstance(tangents[2], SymbolicZero)
+    d_cell, d_carry = jax.tree.map(filled, tuple(tangents[:2]), tuple(primals[:2]))
+    d_inputs = tangents[2] if input_gradient else None
+
+    carry, outputs, residuals = _forward(settings, save=True)(*primals)
+    tangent = _tangent(settings, input_gradient)
+    return (carry, outputs), tangent(*primals, residuals, d_cell, d_carry, d_inputs)
+
+
+@functools.cache
+def _forward(settings: Settings, *, save: bool) -> Op:
+    sequence = int(settings.time_major)
+    in_axes = (_WEIGHTS, _CARRY, sequence, sequence)
+    return _op("forward", settings, in_axes, (_CARRY, sequence, _RESIDUALS), save=save)
+
+
+@functools.cache
+def _tangent(settings: Settings, input_gradient: bool) -> Op:
+    """The forward's linear part. Forward mode runs it; reverse mode runs its transpose."""
+    sequence = int(settings.time_major)
+    linear_axes = (_WEIGHTS, _CARRY, sequence)
+    backward_axes = (_WEIGHTS, sequence, sequence, _RESIDUALS, _CARRY, sequence)
+    backward = _op("backward", settings, backward_axes, linear_axes, input_gradient=input_gradient)
+
+    def tangent(cell: Cell, carry: Carry, inputs: Array, flags: Flags, _: Any, *dots: Any) -> Any:
+        def forward(cell: Cell, carry: Carry, moved: Array | None) -> tuple[Carry, Array]:
+            sequences = inputs if moved is None else moved
+            return xla.forward(settings, cell, carry, sequences, flags, save=False)[:2]
+
+        return jax.jvp(forward, (cell, carry, inputs if input_gradient else None), dots)[1]
+
+    def transpose(args: Any, cotangents: tuple[Carry, Array]) -> Any:
+        cell, _, inputs, flags, residuals, *_ = args
+        return backward(cell, inputs, flags, residuals, *cotangents)
+
+    in_axes = (*_forward(settings, save=True).in_axes, _RESIDUALS, *linear_axes)
+    return Op("tangent", tangent, in_axes, (_CARRY, sequence), transpose=transpose)
+
+
+def _op(
+    name: str, settings: Settings, in_axes: BatchAxes, out_axes: BatchAxes, **options: bool
+) -> Op:
+    """The op that runs the engines' function called `name`."""
+
+    def cpu_kernel(*args: Any) -> Any:
+        from jaxrnn.engines import cpu  # Loads LLVM, so not before a kernel is wanted.
+
+        return getattr(cpu, name)(settings, *args, **options)
+
+    scan: Callable[..., Any] = functools.partial(getattr(xla, name), settings, **options)
+    kernel = None if settings.implementation == "xla" else cpu_kernel
+    return Op(name, scan, in_axes, out_axes, kernel, insist=settings.implementation == "kernel")
