@@ -19,7 +19,7 @@ from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.tiles import Matrix, count_panels
 from jaxrnn.engines.cpu.walk import Layout, Packed, Route, Walk
 
-CHUNK_TOKENS = 192
+CHUNK_TOKENS = 160  # Each chunk rewrites the weight gradients, and a longer one leaves the cache.
 
 
 class Operands(NamedTuple):

@@ -14,7 +14,7 @@ from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.tiles import count_panels
 from jaxrnn.engines.cpu.walk import Layout, Packed, Route, Walk
 
-CHUNK_TOKENS = 96
+CHUNK_TOKENS = 96  # Enough rows for the input product to run at full speed.
 
 
 class Operands(NamedTuple):

@@ -5,8 +5,12 @@ from collections.abc import Callable, Iterator
 from jaxrnn.engines.cpu.code import Function, Index, Pointer, Vector
 from jaxrnn.engines.cpu.graph import Constant, Node, Operation
 from jaxrnn.engines.cpu.plan import Place, Stage, Table
-from jaxrnn.engines.cpu.targets import PANEL
 from jaxrnn.engines.cpu.vector_math import OPERATIONS
+
+
+# Each operation spans several registers, which overlaps the long chains of tanh and σ. Half this
+# many lanes measured 5% slower forward, and twice as many no faster.
+LANES = 32
 
 
 def run_stage(code: Function, stage: Stage, line_of: Callable[[Table], Pointer]) -> None:
@@ -60,9 +64,9 @@ def _vectors(code: Function, width: int) -> Iterator[tuple[Index, int]]:
 
     The last vector is exactly as short as the rest, so nothing beyond a line is touched.
     """
-    rest = width % PANEL
+    rest = width % LANES
     if width > rest:
-        with code.range(0, width - rest, PANEL) as column:
-            yield column, PANEL
+        with code.range(0, width - rest, LANES) as column:
+            yield column, LANES
     if rest:
         yield width - rest, rest

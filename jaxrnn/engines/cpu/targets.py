@@ -8,7 +8,7 @@ from llvmlite import binding
 from jaxrnn.engines.common import Unsupported
 
 PANEL = 16
-"""Floats in a cache line: the width of our vectors and of a panel of columns, on every target."""
+"""Floats in a cache line: the width of a panel of columns in a product, on every target."""
 
 
 class Target(NamedTuple):

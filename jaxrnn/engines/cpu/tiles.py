@@ -16,10 +16,10 @@ from jaxrnn.engines.cpu import compiler
 from jaxrnn.engines.cpu.code import ENTRY, INT64, POINTER, VOID, Function, Index, Int, Pointer
 from jaxrnn.engines.cpu.targets import PANEL, Target
 
-# A block of `right`, this deep and one panel wide, is 16 KiB. It stays in the first-level cache
-# while a block of `left`, this deep and this tall, streams from the second.
-BLOCK_DEPTH = 256
-BLOCK_ROWS = 96
+# A block of `left` this deep and this tall is 384 KiB. It stays in the second-level cache while
+# the panels of `right` pass by. Smaller blocks measured up to 3% slower at 512 units.
+BLOCK_DEPTH = 512
+BLOCK_ROWS = 192
 
 
 class Matrix(NamedTuple):
