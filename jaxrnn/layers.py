@@ -4,7 +4,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import jax
+from jax import Array
+
 from jaxrnn.cells import Cell
+from jaxrnn.cells.base import positive_int
 from jaxrnn.pytree import Pytree, option
 
 
@@ -85,7 +89,7 @@ class Stack(Pytree):
             raise TypeError(
                 "`layers` must be a list of layers, got one layer. Write `Stack([...])`."
             )
-        vars(self).update(layers=tuple(self.layers), dropout=dropout_rate(self.dropout))
+        vars(self).update(layers=tuple(self.layers), dropout=float(self.dropout))
         self.check()
 
     @property
@@ -102,6 +106,10 @@ class Stack(Pytree):
 
     def check(self) -> None:
         """Raises unless this is a well-formed layer."""
+        if not 0 <= self.dropout < 1:
+            raise ValueError(
+                f"`dropout` is the share of values to drop, in [0, 1), got {self.dropout}."
+            )
         if not self.layers:
             raise ValueError("`layers` must hold at least one layer, got none.")
         for index, layer in enumerate(self.layers):
@@ -129,11 +137,25 @@ def check_layer(name: str, layer: Any) -> None:
     layer.check()
 
 
-def dropout_rate(rate: float) -> float:
-    """Returns a valid rate of any real type as a `float`."""
-    if not 0 <= rate < 1:
-        raise ValueError(f"`dropout` is the share of values to drop, in [0, 1), got {rate}.")
-    return float(rate)
+def init_layer(
+    cell_type: type[Cell],
+    key: Array,
+    in_features: int,
+    hidden_features: int,
+    *,
+    num_layers: int,
+    bidirectional: bool,
+    dropout: float,
+    **cell_options: Any,
+) -> Layer:
+    """The layer of a Flax module, with fresh weights: a `Stack`, unwrapped if it has one layer."""
+    layers: list[Layer] = []
+    for keys in jax.random.split(key, (positive_int("num_layers", num_layers), 1 + bidirectional)):
+        features = layers[-1].out_features if layers else in_features
+        cells = [cell_type.init(key, features, hidden_features, **cell_options) for key in keys]
+        layers.append(Bidirectional(*cells) if bidirectional else cells[0])
+    stack = Stack(layers, dropout)
+    return stack if len(layers) > 1 else layers[0]
 
 
 def reads_backward(layer: Layer, reverse: bool = False) -> bool:
