@@ -32,7 +32,7 @@ SHAPES = [
 
 
 def random_shapes(count: int, seed: int) -> list[Shape]:
-    """Shapes that nobody has tuned for, log-uniform, each at most a billion multiply-adds a gate."""
+    """Shapes that nobody has tuned for, log-uniform, up to a billion multiply-adds a gate."""
     rng, shapes = np.random.default_rng(seed), []
     while len(shapes) < count:
         sizes = np.exp(rng.uniform(np.log([1, 10, 8, 8]), np.log([256, 1000, 512, 512])))

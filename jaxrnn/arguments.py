@@ -1,14 +1,15 @@
 """Turns what callers pass to `scan` and `step` into clean arrays, or says what is wrong."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from jaxrnn.cells import Carry
+from jaxrnn.checks import check_key
 from jaxrnn.layers import Layer
 
 Shape = tuple[int, ...]
@@ -41,7 +42,7 @@ def as_lengths(value: Any, batch: Shape, steps: int) -> Array | None:
     """Checks `seq_lengths`, and returns them as int32."""
     if value is None:
         return None
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value))
     # Readable lengths stay in NumPy for now: JAX would wrap a 64-bit value around to 32 bits.
     lengths = (
         value if isinstance(value, Array) else jnp.asarray(value) if traced else np.asarray(value)
@@ -102,7 +103,10 @@ def as_carry(name: str, value: Any, features: Any, batch: Shape) -> Carry:
         return features._make(parts) if fields else tuple(parts)  # pyright: ignore[reportAttributeAccessIssue]
 
     expected = (*batch, features)
-    carry = None if value is None or isinstance(value, Mapping) else _as_array(name, value)
+    try:
+        carry = _as_array(name, value)
+    except ValueError:
+        carry = None
     if carry is None or carry.shape != expected:
         raise ValueError(
             f"`{name}` must be an array of shape [*batch, hidden] = {expected}, got "
@@ -111,6 +115,13 @@ def as_carry(name: str, value: Any, features: Any, batch: Shape) -> Carry:
     if jnp.iscomplexobj(carry):
         raise TypeError(f"`{name}` must be real, got {carry.dtype}.")
     return carry
+
+
+def as_key(key: Any) -> Array | None:
+    """Checks an optional random key."""
+    if key is not None:
+        check_key(key)
+    return key
 
 
 def like_given(carry: Carry, given: Any) -> Carry:

@@ -8,7 +8,7 @@ import jax
 from jax import Array
 
 from jaxrnn.cells import Cell
-from jaxrnn.cells.base import positive_int
+from jaxrnn.checks import positive_int
 from jaxrnn.pytree import Pytree, option
 
 

@@ -1,7 +1,7 @@
 """What every cell has, and the protocol between a cell and the engines that run it."""
 
 import abc
-import operator
+import pkgutil
 from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jaxrnn.cells.activations import Activation
+from jaxrnn.checks import check_key, positive_int
 from jaxrnn.pytree import Pytree, option
 
 Carry = Any
@@ -87,11 +88,21 @@ class Cell(Pytree, abc.ABC):
     def __post_init__(self) -> None:
         for name in ("w_x", "w_h", "b_x", "b_h"):
             if (value := getattr(self, name)) is not None:
-                value = jnp.asarray(value)
-                vars(self)[name] = (
-                    value if jnp.issubdtype(value.dtype, jnp.inexact) else value * 1.0
-                )
+                weight = jnp.asarray(value)
+                if not jnp.issubdtype(weight.dtype, jnp.inexact):
+                    weight = weight.astype(jnp.float32)
+                vars(self)[name] = weight
         self.check()
+
+    # JAX's own functions neither pickle nor survive `deepcopy` as themselves, so they go by name.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _public_name(value) or value for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            by_name = name.endswith("_fn") and isinstance(value, str)
+            vars(self)[name] = pkgutil.resolve_name(value) if by_name else value
 
     @classmethod
     def init(
@@ -120,6 +131,7 @@ class Cell(Pytree, abc.ABC):
             param_dtype: The dtype of the weights.
             **options: The cell's options, such as `activation_fn`.
         """
+        check_key(key)
         features = positive_int("in_features", in_features)
         hidden = positive_int("hidden_features", hidden_features)
         if not jnp.issubdtype(param_dtype, jnp.floating):
@@ -184,7 +196,7 @@ class Cell(Pytree, abc.ABC):
             if name.endswith("_fn") and not callable(value):
                 raise TypeError(f"`{name}` must be a function such as `jnp.tanh`, got {value!r}.")
         for name in ("w_x", "w_h"):
-            if jnp.ndim(getattr(self, name)) != 2:
+            if jnp.ndim(getattr(self, name)) != 2 or not jnp.size(getattr(self, name)):
                 raise ValueError(
                     f"`{name}` must be a matrix, got shape {jnp.shape(getattr(self, name))}. Join "
                     "the gates along axis 1; run a stack of cells with `jax.vmap`."
@@ -214,10 +226,7 @@ class Cell(Pytree, abc.ABC):
         )
 
 
-def positive_int(name: str, value: Any) -> int:
-    """Returns a size of any integer type as an `int`."""
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"`{name}` must be an integer, got {value!r}.")
-    if value < 1:
-        raise ValueError(f"`{name}` must be at least 1, got {value}.")
-    return operator.index(value)
+def _public_name(value: Any) -> str | None:
+    name = getattr(value, "__name__", "")
+    homes = [module for module in (jax.nn, jnp) if name and getattr(module, name, None) is value]
+    return f"{homes[0].__name__}:{name}" if homes else None

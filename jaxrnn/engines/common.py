@@ -51,6 +51,13 @@ class Flags(NamedTuple):
 class Unsupported(Exception):
     """A kernel cannot run this call, for the reason given. The scan can."""
 
+    def for_caller(self) -> NotImplementedError:
+        """The error for a caller who insists on the kernel."""
+        return NotImplementedError(
+            f'`implementation="kernel"` cannot run this call: {self}. '
+            'With `implementation="auto"` it runs as a `lax.scan`.'
+        )
+
 
 class ProductGradient(NamedTuple):
     """The gradients of the columns that one product uses, summed over all steps and rows."""

@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxrnn.cells import Carry, Cell
 from jaxrnn.engines import sharding, xla
-from jaxrnn.engines.common import Flags, Settings, carry_dtype
+from jaxrnn.engines.common import Flags, Settings, Unsupported, carry_dtype
 from jaxrnn.engines.primitive import BatchAxes, Op
 
 # The first batch axis of each kind of operand.
@@ -29,9 +29,12 @@ def run(
     cell, carry = jax.tree.map(lambda array: array.astype(carry_dtype(inputs)), (cell, carry))
     operands = sharding.split_by_rows(cell, carry, inputs, flags, settings.time_axis(inputs))
     operands = sharding.vary_together(operands)
-    if settings.implementation == "autodiff":
-        return xla.forward(settings, *operands, save=False)[:2]
-    return _run(settings, *operands)
+    if settings.implementation != "autodiff":
+        if not _forward(settings, save=False).hides_operands(*operands):
+            return _run(settings, *operands)
+        if settings.implementation == "kernel":
+            raise Unsupported("an activation closes over a traced value").for_caller()
+    return xla.forward(settings, *operands, save=False)[:2]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

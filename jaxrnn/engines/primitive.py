@@ -8,19 +8,20 @@ that it does not understand.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.core import Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.tree_util import PyTreeDef
 
 from jaxrnn.engines import sharding
 from jaxrnn.engines.common import Unsupported
 
 BatchAxes = tuple[int | None, ...]
+PyTreeDef = Any
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -49,7 +50,12 @@ class Op:
     def __call__(self, *args: Any) -> Any:
         leaves, tree = jax.tree.flatten(args)
         results = _op_p.bind(*leaves, op=self, tree=tree)
-        return _trace(self, tree, *map(jax.typeof, leaves))[1].unflatten(results)
+        return _trace(self, tree, *map(jax.typeof, leaves)).tree.unflatten(results)
+
+    def hides_operands(self, *args: Any) -> bool:
+        """Whether the scan closes over traced values, which the primitive's rules would miss."""
+        leaves, tree = jax.tree.flatten(args)
+        return _trace(self, tree, *map(jax.typeof, leaves)).closes_over_tracers
 
     def __repr__(self) -> str:
         return self.name
@@ -59,11 +65,17 @@ def _flat(function: Callable[..., Any], tree: PyTreeDef) -> Callable[..., list[A
     return lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves)))
 
 
+class _Results(NamedTuple):
+    types: list[Any]
+    tree: PyTreeDef
+    closes_over_tracers: bool
+
+
 @functools.lru_cache(maxsize=256)
-def _trace(op: Op, tree: PyTreeDef, *types: Any) -> tuple[list[Any], PyTreeDef]:
-    """The types of an op's results, and their structure."""
+def _trace(op: Op, tree: PyTreeDef, *types: Any) -> _Results:
     jaxpr, shapes = jax.make_jaxpr(op.scan, return_shape=True)(*tree.unflatten(types))
-    return jaxpr.out_avals, jax.tree.structure(shapes)
+    tracers = any(isinstance(constant, Tracer) for constant in jaxpr.consts)
+    return _Results(jaxpr.out_avals, jax.tree.structure(shapes), tracers)
 
 
 def _per_leaf(axes: BatchAxes, trees: Sequence[Any]) -> list[int | None]:
@@ -85,7 +97,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, op: Op, tree: PyT
 def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Op, tree: PyTreeDef) -> list[Any]:
     assert op.transpose is not None
     types = [leaf.aval if ad.is_undefined_primal(leaf) else jax.typeof(leaf) for leaf in leaves]
-    d_results = _trace(op, tree, *types)[1].unflatten(map(ad.instantiate_zeros, cotangents))
+    d_results = _trace(op, tree, *types).tree.unflatten(map(ad.instantiate_zeros, cotangents))
     known = [None if ad.is_undefined_primal(leaf) else leaf for leaf in leaves]
     d_linear = jax.tree.leaves(op.transpose(tree.unflatten(known), d_results))
     d_leaves = [None] * (len(leaves) - len(d_linear)) + d_linear
@@ -153,10 +165,7 @@ def _lower(context: Any, *operands: Any, op: Op, tree: PyTreeDef, on_cpu: bool) 
             return mlir.lower_fun(kernel)(context, *operands)
         except Unsupported as reason:
             if op.insist:
-                raise NotImplementedError(
-                    f'`implementation="kernel"` cannot run this call: {reason}. '
-                    'With `implementation="auto"` it runs as a `lax.scan`.'
-                ) from None
+                raise reason.for_caller() from None
     return mlir.lower_fun(_flat(op.scan, tree))(context, *operands)
 
 
@@ -180,7 +189,7 @@ _op_p = Primitive("jaxrnn")
 _op_p.multiple_results = True
 # Callers are jitted, so this runs only under `disable_jit` and while `debug_nans` looks for a NaN.
 _op_p.def_impl(lambda *leaves, op, tree: _flat(op.scan, tree)(*leaves))
-_op_p.def_abstract_eval(lambda *types, op, tree: _trace(op, tree, *types)[0])
+_op_p.def_abstract_eval(lambda *types, op, tree: _trace(op, tree, *types).types)
 ad.primitive_jvps[_op_p] = _jvp
 ad.primitive_transposes[_op_p] = _transpose
 batching.fancy_primitive_batchers[_op_p] = _batch

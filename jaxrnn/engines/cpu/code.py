@@ -29,6 +29,9 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("This value is not known until the kernel runs. Use `Function.when`.")
 
+    def __eq__(self, other: object) -> bool:
+        raise TypeError("This value is not known until the kernel runs. Use `equals` or `differs`.")
+
     def coerce(self, other: Any) -> Any:
         """The LLVM value of `other`. A Python number becomes a constant of this value's type."""
         return other.raw if isinstance(other, Value) else ir.Constant(self.raw.type, other)
@@ -56,10 +59,14 @@ class Int(Value):
     __and__, __or__ = _binary("and_"), _binary("or_")
     __lt__, __le__ = _binary("icmp_signed", "<"), _binary("icmp_signed", "<=")
     __gt__, __ge__ = _binary("icmp_signed", ">"), _binary("icmp_signed", ">=")
-    __eq__, __ne__ = _binary("icmp_signed", "=="), _binary("icmp_signed", "!=")
+    equals, differs = _binary("icmp_signed", "=="), _binary("icmp_signed", "!=")
 
     def __invert__(self) -> "Int":
         return self.like(self.code.builder.not_(self.raw))
+
+    def as_count(self) -> "Int":
+        """A truth value as 1 or 0."""
+        return self.code.choose(self, 1, 0)
 
     def at_most(self, limit: "Index") -> "Int":
         return self.code.choose(self < limit, self, limit)
@@ -85,7 +92,7 @@ class Vector(Value):
     __and__, __or__ = _binary("and_"), _binary("or_")
     __lt__, __le__ = _binary("fcmp_ordered", "<"), _binary("fcmp_ordered", "<=")
     __gt__, __ge__ = _binary("fcmp_ordered", ">"), _binary("fcmp_ordered", ">=")
-    __eq__, __ne__ = _binary("fcmp_ordered", "=="), _binary("fcmp_unordered", "!=")
+    equals, differs = _binary("fcmp_ordered", "=="), _binary("fcmp_unordered", "!=")
 
     def __neg__(self) -> "Vector":
         return self.like(self.code.builder.fneg(self.raw))
@@ -135,6 +142,13 @@ class Pointer(Value):
 
     def as_int(self) -> Int:
         return Int(self.code, self.code.builder.ptrtoint(self.raw, INT64))
+
+    def is_null(self) -> Int:
+        return self.as_int().equals(0)
+
+    def load_flag(self) -> Int:
+        """Reads a boolean, as a truth value."""
+        return self.load().differs(0)
 
     def load(self) -> Int:
         """Reads an integer of any width."""
@@ -196,7 +210,7 @@ class Function:
         self._function.linkage = "external" if name == ENTRY else "internal"
         for attribute in ("noinline", "nounwind"):
             self._function.attributes.add(attribute)
-        self._locals = ir.IRBuilder(self._function.append_basic_block("locals"))
+        self._locals: Any = ir.IRBuilder(self._function.append_basic_block("locals"))
         self.builder: Any = ir.IRBuilder(self._function.append_basic_block("body"))
         self._locals.position_before(self._locals.branch(self.builder.block))
         self.parameters: list[Any] = [
@@ -223,8 +237,8 @@ class Function:
 
     def allocate(self, kind: Any) -> Pointer:
         """Stack memory. It is reserved once, on entry, even if this is called in a loop."""
-        slot = self._locals.alloca(kind)
-        self._locals.position_before(self._locals.block.terminator)  # pyright: ignore[reportOptionalMemberAccess]
+        slot: Any = self._locals.alloca(kind)
+        self._locals.position_before(self._locals.block.terminator)
         slot.type, slot.align = POINTER, 16
         return Pointer(self, slot, kind)
 

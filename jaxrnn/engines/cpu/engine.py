@@ -77,7 +77,9 @@ def backward(
 
     def gradient(product: Product, per_task: Packed) -> ProductGradient:
         columns = product.parameters(cell)[0].shape[1]
-        d_weight, d_bias = jax.tree.map(lambda parts: tiles.unpack(sum(parts), columns), per_task)
+        d_weight, d_bias = jax.tree.map(
+            lambda parts: tiles.unpack(functools.reduce(jnp.add, parts), columns), per_task
+        )
         return ProductGradient(product, d_weight, None if d_bias is None else d_bias[0])
 
     return (

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Literal, Primitive
 
 from jaxrnn.cells import Cell, Gates, Product
@@ -69,7 +70,7 @@ def block_widths(cell: Cell, product: Product) -> tuple[int, ...]:
 _product_p = Primitive("product")
 _product_p.multiple_results = True
 _product_p.def_abstract_eval(
-    lambda *_, product, widths: [jax.core.ShapedArray((n,), np.float32) for n in widths]
+    lambda *_, product, widths: [ShapedArray((n,), np.float32) for n in widths]
 )
 
 
@@ -110,7 +111,7 @@ def _evaluate(closed: Any, inputs: Sequence[Node], found: list[Multiplication]) 
 
 
 def _constant(value: Any) -> Constant:
-    if np.ndim(value) or jnp.result_type(value) == bool:
+    if np.ndim(value) or jnp.result_type(value) == np.bool_:
         raise Unsupported("the cell's math holds a constant that is not a single number")
     return Constant(1, float(value))
 
@@ -131,4 +132,4 @@ def _elementwise(equation: Any, operands: tuple[Node, ...]) -> Node:
     if dtypes != expected.get(name, ["f4"] * len(dtypes)):
         raise Unsupported(f"the cell's math uses `{name}` on a dtype other than float32")
     options = (equation.params["y"],) if name == "integer_pow" else ()
-    return Operation(result.size, operation, operands, options, result.dtype == bool)
+    return Operation(result.size, operation, operands, options, result.dtype == np.bool_)

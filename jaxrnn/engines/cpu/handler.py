@@ -28,6 +28,7 @@ from jaxrnn.engines.cpu.code import (
 from jaxrnn.engines.cpu.targets import Target
 from jaxrnn.engines.cpu.xla_structs import CONSTANTS
 
+FLOAT_BYTES = 4
 HUGE_PAGE = 2**21
 
 
@@ -95,11 +96,13 @@ class Kernel:
         ]
         sizes = _check_types(frame, given)
         for expected, buffer in results:
-            _advise_huge_pages(buffer.data, 4 * math.prod(expected.dimensions(sizes)))
+            _advise_huge_pages(
+                buffer.data, code.integer(FLOAT_BYTES * math.prod(expected.dimensions(sizes)))
+            )
 
         layout = job.layout(len(given))
         record = Struct(layout, Pointer(code, code.call("malloc", POINTER, ctypes.sizeof(layout))))
-        _fail_if(frame, record.address.as_int() == 0, "RESOURCE_EXHAUSTED", "is out of memory")
+        _fail_if(frame, record.address.is_null(), "RESOURCE_EXHAUSTED", "is out of memory")
         record.time, record.batch, record.tasks = sizes
         for index, (_, buffer) in enumerate(given):
             (record.buffers + index).store(buffer.data)
@@ -120,18 +123,22 @@ class Kernel:
 def _answer_version_query(frame: Struct) -> None:
     """When a handler is registered, XLA calls it once to ask which interface it was built for."""
     code, query = frame.address.code, Struct(xla_structs.MetadataExtension, frame.extension_start)
-    with code.when(query.address.as_int() != 0):  # noqa: SIM117 (The second needs the first.)
-        with code.when(query.extension_base.type == CONSTANTS["Extension_Metadata"]):
-            version = query.metadata.api_version
-            version.major_version, version.minor_version = xla_structs.version()
-            query.metadata.traits = 0
-            code.finish(code.null())
+    with (
+        code.when(~query.address.is_null()),
+        code.when(query.extension_base.type.equals(CONSTANTS["Extension_Metadata"])),
+    ):
+        version = query.metadata.api_version
+        version.major_version, version.minor_version = xla_structs.version()
+        query.metadata.traits = 0
+        code.finish(code.null())
 
 
 def _buffers(frame: Struct, count: Int, table: Pointer, tree: Any) -> list[tuple[Buffer, Struct]]:
     """Pairs the buffers that we expect with those that XLA gives."""
     expected = jax.tree.leaves(tree)
-    _fail_if(frame, count != len(expected), "INVALID_ARGUMENT", "got the wrong number of arrays")
+    _fail_if(
+        frame, count.differs(len(expected)), "INVALID_ARGUMENT", "got the wrong number of arrays"
+    )
     return [
         (buffer, Struct(xla_structs.Buffer, (table + index).load_pointer()))
         for index, buffer in enumerate(expected)
@@ -143,7 +150,7 @@ def _check_types(frame: Struct, given: list[tuple[Buffer, Struct]]) -> Sizes:
     faults = []
     for expected, buffer in given:
         dtype = CONSTANTS["DataType_PRED" if expected.boolean else "DataType_F32"]
-        faults += [buffer.dtype != dtype, buffer.rank != len(expected.shape)]
+        faults += [buffer.dtype.differs(dtype), buffer.rank.differs(len(expected.shape))]
     _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong dtype or rank")
 
     found: dict[str, Int] = {}
@@ -151,9 +158,8 @@ def _check_types(frame: Struct, given: list[tuple[Buffer, Struct]]) -> Sizes:
     for expected, buffer in given:
         for axis, size in enumerate(expected.shape):
             actual = (buffer.dims + axis).load()
-            faults.append(
-                actual != (found.setdefault(size, actual) if isinstance(size, str) else size)
-            )
+            wanted = found.setdefault(size, actual) if isinstance(size, str) else size
+            faults.append(actual.differs(wanted))
     faults.append(found["tasks"] < 1)
     _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong shape")
     return Sizes(**found)

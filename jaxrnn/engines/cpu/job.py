@@ -62,7 +62,7 @@ def run(frame: Struct, job: Struct, task: Callable[[Function, Struct, Int], None
     with code.range(1, tasks):
         scheduled = {"ctx": frame.ctx, "task": code.address_of(helper), "data": job.address}
         error, _ = call_xla(frame.api, "ThreadPool_Schedule", **scheduled)
-        with code.when(error.as_int() != 0):  # There is no pool, so this thread does the task.
+        with code.when(~error.is_null()):  # There is no pool, so this thread does the task.
             call_xla(frame.api, "Error_Destroy", error=error)
             _release(job)
     code.call("work", VOID, job.address)
@@ -96,11 +96,11 @@ def _define_work(module: Any, kind: Any, task: Callable[[Function, Struct, Int],
 
 
 def _finish_one(job: Struct) -> None:
-    with job.address.code.when(job.field("unfinished").atomic_add(-1) == 0):
+    with job.address.code.when(job.field("unfinished").atomic_add(-1).equals(0)):
         call_xla(job.api, "Future_SetAvailable", future=job.future)
 
 
 def _release(job: Struct) -> None:
     code = job.address.code
-    with code.when(job.field("references").atomic_add(-1) == 0):
+    with code.when(job.field("references").atomic_add(-1).equals(0)):
         code.call("free", VOID, job.address)

@@ -7,7 +7,6 @@ from jaxrnn.engines.cpu.graph import Constant, Node, Operation
 from jaxrnn.engines.cpu.plan import Place, Stage, Table
 from jaxrnn.engines.cpu.vector_math import OPERATIONS
 
-
 # Each operation spans several registers, which overlaps the long chains of tanh and σ. Half this
 # many lanes measured 5% slower forward, and twice as many no faster.
 LANES = 32

@@ -122,7 +122,7 @@ def _block(
     tallest = code.choose(taller_tiles > 0, short + 1, short)
     widest = code.integer(1)
     for height, limit in zip(heights, target.tile_panels, strict=True):
-        widest = code.choose(tallest == height, limit, widest)
+        widest = code.choose(tallest.equals(height), limit, widest)
 
     panel, span = code.variable(0), code.variable(widest)
     with code.while_(lambda: panel.value < panels):

@@ -100,7 +100,7 @@ class Walk:
         offsets, size = layout.scratch()
         self._code, self._layout, self._sizes, self._task = code, layout, sizes, task
         self._route, self._weights = route, weights
-        self._down = route.down.load() != 0
+        self._down = route.down.load_flag()
         self._tables = arrays | {t: scratch + task * size + start for t, start in offsets.items()}
         self._first_row = self._stop_row = code.integer(0)  # Of the current group.
 
@@ -215,7 +215,7 @@ class Walk:
         code, seen = self._code, self._code.variable(0)
         with code.range(self._first_row, self._stop_row) as row:
             token = Token(t, row, seen.value, first_token + seen.value)
-            live = self._flag(self._route.live, t, row) != 0
+            live = self._flag(self._route.live, t, row)
             with code.when(live):
                 visit(token)
                 seen.value += 1
@@ -228,9 +228,11 @@ class Walk:
 
     def _apply_resets(self, t: Int) -> None:
         code = self._code
-        with code.range(self._first_row, self._stop_row) as row:
-            with code.when(self._flag(self._route.reset, t, row) != 0):
-                self.zero(self._layout.carry, Token(t, row, 0, 0))
+        with (
+            code.range(self._first_row, self._stop_row) as row,
+            code.when(self._flag(self._route.reset, t, row)),
+        ):
+            self.zero(self._layout.carry, Token(t, row, 0, 0))
 
     def _carry_lines(self, arrays: Sequence[Pointer]) -> Iterator[tuple[Pointer, Pointer, int]]:
         """Yields, inside a loop over the group, a row's carry in `arrays` and in scratch."""
@@ -246,7 +248,7 @@ class Walk:
         def cost(row: Int) -> Int:
             tokens = code.variable(1)  # An empty row has a carry to copy.
             with code.range(0, sizes.time) as t:
-                tokens.value += self._flag(self._route.live, t, row)
+                tokens.value += self._flag(self._route.live, t, row).as_count()
             return tokens.value
 
         total, before, first, stop = (code.variable(0) for _ in range(4))
@@ -255,8 +257,8 @@ class Walk:
         with code.range(0, sizes.batch) as row:
             tokens = cost(row)
             owner = (before.value + tokens // 2) * sizes.tasks // total.value
-            first.value += code.choose(owner < self._task, 1, 0)
-            stop.value += code.choose(owner <= self._task, 1, 0)
+            first.value += (owner < self._task).as_count()
+            stop.value += (owner <= self._task).as_count()
             before.value += tokens
         return first.value, stop.value
 
@@ -268,5 +270,4 @@ class Walk:
         return t * sizes.batch + row if self._layout.time_major else row * sizes.time + t
 
     def _flag(self, flags: Pointer, t: Int, row: Int) -> Int:
-        """1 or 0."""
-        return self._code.choose((flags + self._frame(t, row)).load() != 0, 1, 0)
+        return (flags + self._frame(t, row)).load_flag()

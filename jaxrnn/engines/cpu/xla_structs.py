@@ -28,21 +28,19 @@ CONSTANTS = {
 
 
 def _struct(name: str, **fields: Any) -> Any:
-    return type(name, (Structure,), {"_fields_": [("struct_size", c_size_t), *fields.items()]})
+    return type(name, (Structure,), {"_fields_": list(fields.items())})
 
 
 def _extensible(name: str, **fields: Any) -> Any:
-    return _struct(name, extension_start=c_void_p, **fields)
+    return _struct(name, struct_size=c_size_t, extension_start=c_void_p, **fields)
 
 
 ApiVersion = _extensible("Api_Version", major_version=c_int32, minor_version=c_int32)
-Metadata = _struct("Metadata", api_version=ApiVersion, traits=c_uint32)
-Extension = _struct("Extension_Base", type=c_int32, next=c_void_p)
-
-
-class MetadataExtension(Structure):
-    _fields_ = (("extension_base", Extension), ("metadata", POINTER(Metadata)))
-
+Metadata = _struct("Metadata", struct_size=c_size_t, api_version=ApiVersion, traits=c_uint32)
+Extension = _struct("Extension_Base", struct_size=c_size_t, type=c_int32, next=c_void_p)
+MetadataExtension = _struct(
+    "Metadata_Extension", extension_base=Extension, metadata=POINTER(Metadata)
+)
 
 Buffer = _extensible("Buffer", dtype=c_int32, data=c_void_p, rank=c_int64, dims=POINTER(c_int64))
 Args = _extensible("Args", size=c_int64, types=c_void_p, args=POINTER(c_void_p))
