@@ -40,9 +40,13 @@ class Product(NamedTuple):
     blocks: range
     of: int
 
+    def block_width(self, cell: "Cell") -> int:
+        """The number of columns in one block."""
+        return getattr(cell, self.weight).shape[-1] // self.of
+
     def columns(self, cell: "Cell") -> slice:
         """The columns of the weight and of the bias that take part."""
-        width = getattr(cell, self.weight).shape[-1] // self.of
+        width = self.block_width(cell)
         return slice(self.blocks.start * width, self.blocks.stop * width)
 
     def parameters(self, cell: "Cell") -> tuple[Array, Array | None]:

@@ -5,6 +5,7 @@
     backward_loop
     walk            their way through rows and steps
     graph, plan     a cell's step as a graph, and as stages over tables
+    layout          those tables in memory
     pointwise       code for a stage's elementwise math,
     vector_math     for each operation in it,
     tiles           and for the products

@@ -10,21 +10,21 @@ import jax
 import numpy as np
 
 from jaxrnn.cells import Cell, Product
-from jaxrnn.engines.cpu import forward_loop, graph, pointwise, tiles
-from jaxrnn.engines.cpu.code import Function, Int
-from jaxrnn.engines.cpu.graph import Node
-from jaxrnn.engines.cpu.handler import Buffer, Kernel, Sizes
-from jaxrnn.engines.cpu.plan import Per, Planner, TableProduct
+from jaxrnn.engines.cpu import graph, pointwise, tiles
+from jaxrnn.engines.cpu.code import Int
+from jaxrnn.engines.cpu.handler import Buffer, Kernel, Task
+from jaxrnn.engines.cpu.layout import Layout, Packed, Route, packed_buffers
+from jaxrnn.engines.cpu.plan import Per, Planner, Table, TableProduct
 from jaxrnn.engines.cpu.targets import PANEL, Target
-from jaxrnn.engines.cpu.tiles import Matrix, count_panels
-from jaxrnn.engines.cpu.walk import Layout, Packed, Route, Walk
+from jaxrnn.engines.cpu.tiles import Matrix
+from jaxrnn.engines.cpu.walk import Walk
 
 CHUNK_TOKENS = 160  # Each chunk rewrites the weight gradients, and a longer one leaves the cache.
 
 
 class Operands(NamedTuple):
     route: Route
-    weights: list[Packed]  # Transposed, and without biases.
+    weights: list[Packed]
     d_carry: Any
     inputs: Any
     residuals: Any
@@ -38,115 +38,106 @@ class Results(NamedTuple):
     scratch: Any
 
 
-class Products(NamedTuple):
-    transposed: list[Product]  # Those of `Operands.weights`.
-    gradients: list[Product]  # Those of `Results.gradients`.
+class BackwardLoop:
+    """Generates the backward kernel for cells of one form.
 
+    Attributes:
+        kernel: From `Operands` to `Results`, which hold `d_inputs` only with `input_gradient`.
+        products: What each of `Operands.weights` is for. They are transposed, and have no bias.
+        gradients: What each of `Results.gradients` is of. They have an axis for tasks.
+    """
 
-def build(
-    cell: Cell, target: Target, time_major: bool, input_gradient: bool
-) -> tuple[Kernel, Products]:
-    """The kernel for cells of this form, and the products that its weights and gradients are of."""
-    _, _, forward_results, _ = forward_loop.trace_step(cell)
-    d_next_carry, d_output, saved = jax.tree.map(lambda node: Node(node.width), forward_results)
-    weights = graph.SymbolicWeights(cell)
+    def __init__(self, cell: Cell, target: Target, time_major: bool, input_gradient: bool) -> None:
+        step = graph.backward_step(cell)
+        planner = Planner(step.d_next_carry)
+        residuals = jax.tree.map(lambda node: planner.read(Per.RESIDUAL, node), step.residuals)
+        d_outputs = planner.read(Per.FRAME, step.d_output)
 
-    def step(*args: Any) -> Any:
-        return cell.backward(weights, *args), [value for _, value, _ in weights.noted.values()]
+        # Both sides of each product are kept for the whole chunk, for its weight's gradient.
+        self.products: list[TableProduct] = []
+        self.gradients: list[WeightGradient] = []
+        for product in step.products:
+            planned = planner.multiply(product, Per.CHUNK_TOKEN)
+            values = planner.write(Per.CHUNK_TOKEN, product.value)
+            self.products.append(planned)
+            self.gradients.append(WeightGradient(cell, planned.product, values, planned.operand))
 
-    ((d_carry, d_from_x), values), multiplications = graph.trace(
-        step, saved, d_next_carry, d_output
-    )
+        self._inputs = planner.table(Per.FRAME, cell.in_features)
+        self._x = planner.table(Per.CHUNK_TOKEN, cell.in_features)
+        d_from_x = planner.write(Per.CHUNK_TOKEN, *step.d_from_x)
+        self.gradients.append(WeightGradient(cell, cell.input_product, self._x, d_from_x))
 
-    planner = Planner()
-    carry = jax.tree.map(lambda node: planner.read(Per.ROW, [node]), d_next_carry)
-    residuals = jax.tree.map(lambda node: planner.read(Per.RESIDUAL, [node]), saved)
-    d_outputs = planner.read(Per.FRAME, [d_output])
-    inputs, d_inputs = (planner.table(Per.FRAME, cell.in_features) for _ in range(2))
-    x = planner.table(Per.CHUNK_TOKEN, cell.in_features)
-    recurrent = [planner.multiply(m, Per.CHUNK_TOKEN) for m in multiplications]
-    # By then `x` has served the weight gradient, so the input gradient can take its place.
-    to_inputs = TableProduct(cell.input_product, planner.write(Per.CHUNK_TOKEN, d_from_x), x)
-    transposed = [*recurrent, to_inputs] if input_gradient else recurrent
-    # The forward's products, each with its result's cotangent in place of the result.
-    gradients = [TableProduct(cell.input_product, x, to_inputs.operand)] + [
-        TableProduct(planned.product, planner.write(Per.CHUNK_TOKEN, (value,)), planned.operand)
-        for planned, value in zip(recurrent, values, strict=True)
-    ]
-    leaves = jax.tree.leaves
-    stages = planner.finish(leaves(carry), leaves(d_carry))
-    layout = Layout(target, time_major, CHUNK_TOKENS, planner.tables, leaves(carry), stages)
-    read, written = (inputs, residuals, d_outputs), d_inputs if input_gradient else None
+        # Once `x` has served the weight's gradient, the inputs' gradient can take its place.
+        self._pull_back = TableProduct(cell.input_product, d_from_x, self._x)
+        self._d_inputs = None
+        if input_gradient:
+            self._d_inputs = planner.table(Per.FRAME, cell.in_features)
+            self.products.append(self._pull_back)
 
-    def task(code: Function, sizes: Sizes, index: Int, given: Operands, out: Results) -> None:
-        pointers = leaves((given.inputs, given.residuals, given.d_outputs, out.d_inputs))
-        arrays = dict(zip(leaves((read, written)), pointers, strict=True))
-        packed = dict(zip(transposed, given.weights, strict=True))
-        walk = Walk(code, layout, sizes, index, given.route, out.scratch, arrays, packed)
-        totals = [
-            _Total(walk, target, planned, total, index)
-            for planned, total in zip(gradients, out.gradients, strict=True)
-        ]
+        self._layout = layout = Layout(
+            planner.finish(step.d_carry),
+            self.products,
+            biases=False,
+            time_major=time_major,
+            chunk_tokens=CHUNK_TOKENS,
+        )
+        operands = Operands(
+            route=layout.route,
+            weights=[layout.weights[planned] for planned in self.products],
+            d_carry=layout.carry_in,
+            inputs=layout.buffers(self._inputs),
+            residuals=layout.buffers(residuals),
+            d_outputs=layout.buffers(d_outputs),
+        )
+        results = Results(
+            gradients=[gradient.totals for gradient in self.gradients],
+            d_carry=layout.carry_out,
+            d_inputs=layout.buffers(self._d_inputs),
+            scratch=layout.scratch,
+        )
+        self.kernel = Kernel("backward", target, operands, results, self._write_task)
 
-        with walk.groups(leaves(given.d_carry), leaves(out.d_carry)), walk.chunks() as chunk:
+    def _write_task(self, task: Task) -> None:
+        walk = Walk(task, self._layout)
+        for gradient in self.gradients:
+            gradient.start(task, walk)
+        with walk.groups(), walk.chunks() as chunk:
             walk.run_steps(chunk)
-            walk.for_tokens(chunk, lambda token: walk.copy(inputs, x, token))
-            for total in totals:
-                total.add(chunk.tokens)
-            if input_gradient:
-                walk.multiply(to_inputs, chunk.tokens)
-                walk.for_tokens(chunk, lambda token: walk.copy(x, d_inputs, token), [d_inputs])
-
-    def panels(planned: TableProduct, depth: int) -> tuple[int, int, int]:
-        return count_panels(planned.result.width), depth, PANEL
-
-    def total(planned: TableProduct) -> Packed:
-        weight, bias = (Buffer(("tasks", *panels(planned, n))) for n in (planned.operand.width, 1))
-        return Packed(weight, None if getattr(cell, planned.product.bias) is None else bias)
-
-    operands = Operands(
-        layout.route(),
-        [Packed(Buffer(panels(p, p.operand.width)), None) for p in transposed],
-        *jax.tree.map(layout.buffer, (carry, *read)),
-    )
-    scratch = Buffer(("tasks", layout.scratch()[1]))
-    results = Results(
-        list(map(total, gradients)), *jax.tree.map(layout.buffer, (carry, written)), scratch
-    )
-    products = Products([p.product for p in transposed], [p.product for p in gradients])
-    return Kernel("backward", target, operands, results, task), products
+            walk.copy_tokens(chunk, self._inputs, self._x)
+            for gradient in self.gradients:
+                gradient.add(task, walk, chunk.tokens)
+            if self._d_inputs is not None:
+                walk.multiply(self._pull_back, chunk.tokens)
+                walk.copy_tokens(chunk, self._x, self._d_inputs)
+                walk.zero_padding(chunk, [self._d_inputs])
 
 
-class _Total:
-    """One task's running gradient of a product's weight and bias."""
+class WeightGradient:
+    """A task's running totals of `valuesᵀ @ cotangents` and, for a bias, `onesᵀ @ cotangents`."""
 
-    def __init__(
-        self, walk: Walk, target: Target, planned: TableProduct, totals: Packed, task: Int
-    ) -> None:
-        code, values = task.code, walk.matrix(planned.operand, 1)
-        self._target = target
-        self._cotangents = walk.matrix(planned.result, PANEL)
-        self._panels = count_panels(planned.result.width)
+    def __init__(self, cell: Cell, product: Product, values: Table, cotangents: Table) -> None:
+        self.product, self._values, self._cotangents = product, values, cotangents
+        has_bias = getattr(cell, product.bias) is not None
+        forward = TableProduct(product, values, cotangents)
+        self.totals = packed_buffers(forward, "tasks", bias=has_bias)
 
-        # d_weight = valuesᵀ @ cotangents, and d_bias = onesᵀ @ cotangents.
-        transposed = Matrix(values.address, values.column_stride, values.row_stride)
-        ones = Matrix(code.constant(np.float32(1).tobytes()), 0, 0)
-        self._terms: list[tuple[Matrix, Matrix, int]] = []
-        for total, left, rows in zip(
-            totals, (transposed, ones), (planned.operand.width, 1), strict=True
-        ):
-            if total is not None:
-                size = self._panels * rows * PANEL
-                pointwise.zero(total + task * size, size)
-                self._terms.append((tiles.packed(total + task * size, rows), left, rows))
+    def start(self, task: Task, walk: Walk) -> None:
+        for total in jax.tree.leaves(self.totals):
+            pointwise.zero(task.own_part(total), total.floats_per_task)
+        # Products read whole panels, but steps write only the width of a line.
+        width = self._cotangents.width
+        if rest := -width % PANEL:
+            with task.code.range(0, CHUNK_TOKENS) as token:
+                pointwise.zero(walk.matrix(self._cotangents, 1).at(token, width), rest)
 
-        # Products read whole panels, but steps write only a line's width.
-        if padding := -planned.result.width % PANEL:
-            with code.range(0, CHUNK_TOKENS) as token:
-                pointwise.zero(self._cotangents.at(token, 0) + planned.result.width, padding)
+    def add(self, task: Task, walk: Walk, tokens: Int) -> None:
+        def add_to(total: Buffer, left: Matrix, rows: int) -> None:
+            out = tiles.packed(task.own_part(total), rows)
+            right = walk.matrix(self._cotangents, PANEL)
+            panels = tiles.count_panels(self._cotangents.width)
+            tiles.multiply(task.target, out, out, left, right, rows, tokens, panels)
 
-    def add(self, tokens: Int) -> None:
-        """Adds the share of a chunk's tokens."""
-        for total, left, rows in self._terms:
-            sizes = {"rows": rows, "depth": tokens, "panels": self._panels}
-            tiles.multiply(self._target, total, total, left, self._cotangents, **sizes)
+        add_to(self.totals.weight, walk.matrix(self._values, 1).transposed(), self._values.width)
+        if self.totals.bias is not None:
+            ones = Matrix(task.code.constant(np.float32(1).tobytes()), 0, 0)
+            add_to(self.totals.bias, ones, 1)

@@ -13,8 +13,10 @@ from jax import Array
 from jaxrnn.cells import Carry, Cell, Product
 from jaxrnn.engines.common import Flags, ProductGradient, Settings, Unsupported, cell_gradient
 from jaxrnn.engines.cpu import backward_loop, forward_loop, targets, tiles
+from jaxrnn.engines.cpu.backward_loop import BackwardLoop, WeightGradient
+from jaxrnn.engines.cpu.forward_loop import ForwardLoop
 from jaxrnn.engines.cpu.handler import Sizes
-from jaxrnn.engines.cpu.walk import Packed, Route
+from jaxrnn.engines.cpu.layout import Packed, Route
 
 # Waking a thread costs about as much as this many multiply-adds.
 TASK_WORK = 1_000_000
@@ -30,7 +32,7 @@ def forward(
 ) -> tuple[Carry, Array, Any]:
     """As `xla.forward`."""
     batch = _Batch(settings, cell, inputs)
-    kernel, products = _kernel(forward_loop.build, settings, cell, save)
+    loop: ForwardLoop = _generate(ForwardLoop, settings, cell, save)
 
     def pack(product: Product) -> Packed:
         weight, bias = product.parameters(cell)
@@ -39,11 +41,11 @@ def forward(
 
     operands = forward_loop.Operands(
         batch.route(flags, down=settings.reverse),
-        [pack(product) for product in products],
+        [pack(planned.product) for planned in loop.products],
         batch.merge(carry, 0),
         batch.merge(inputs, batch.axis),
     )
-    results = kernel(operands, batch.sizes)
+    results = loop.kernel(operands, batch.sizes)
     return (
         batch.split(results.carry, 0),
         batch.split(results.outputs, batch.axis),
@@ -64,26 +66,27 @@ def backward(
 ) -> tuple[Cell, Carry, Array | None]:
     """As `xla.backward`."""
     batch = _Batch(settings, cell, inputs)
-    kernel, products = _kernel(backward_loop.build, settings, cell, input_gradient)
+    loop: BackwardLoop = _generate(BackwardLoop, settings, cell, input_gradient)
     operands = backward_loop.Operands(
         batch.route(flags, down=not settings.reverse),
-        [Packed(tiles.pack(p.parameters(cell)[0].T), None) for p in products.transposed],
+        [Packed(tiles.pack(p.product.parameters(cell)[0].T), None) for p in loop.products],
         batch.merge(d_carry, 0),
         batch.merge(inputs, batch.axis),
         batch.merge(residuals, 1),
         batch.merge(d_outputs, batch.axis),
     )
-    results = kernel(operands, batch.sizes)
+    results = loop.kernel(operands, batch.sizes)
 
-    def gradient(product: Product, per_task: Packed) -> ProductGradient:
-        columns = product.parameters(cell)[0].shape[1]
+    def gradient(of: WeightGradient, per_task: Packed) -> ProductGradient:
+        product = of.product
+        columns = product.block_width(cell) * len(product.blocks)
         d_weight, d_bias = jax.tree.map(
             lambda parts: tiles.unpack(functools.reduce(jnp.add, parts), columns), per_task
         )
         return ProductGradient(product, d_weight, None if d_bias is None else d_bias[0])
 
     return (
-        cell_gradient(cell, map(gradient, products.gradients, results.gradients)),
+        cell_gradient(cell, map(gradient, loop.gradients, results.gradients)),
         batch.split(results.d_carry, 0),
         batch.split(results.d_inputs, batch.axis),
     )
@@ -95,15 +98,15 @@ def count_tasks(rows: int, multiply_adds: int) -> int:
     return max(1, min(cores or 1, rows, multiply_adds // TASK_WORK))
 
 
-def _kernel(build: Callable[..., Any], settings: Settings, cell: Cell, variant: bool) -> Any:
+def _generate(loop: Callable[..., Any], settings: Settings, cell: Cell, variant: bool) -> Any:
     weights, structure = jax.tree.flatten(cell)
     types = tuple(jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights)
-    return _cached_kernel(build, structure, types, targets.host(), settings.time_major, variant)
+    return _cached_loop(loop, structure, types, targets.host(), settings.time_major, variant)
 
 
 @functools.lru_cache(maxsize=256)
-def _cached_kernel(build: Callable[..., Any], structure: Any, types: Any, *options: Any) -> Any:
-    return build(structure.unflatten(types), *options)
+def _cached_loop(loop: Callable[..., Any], structure: Any, types: Any, *options: Any) -> Any:
+    return loop(structure.unflatten(types), *options)
 
 
 class _Batch:

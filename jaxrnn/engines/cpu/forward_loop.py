@@ -4,15 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrnn.cells import Cell, Product
+from jaxrnn.cells import Cell
 from jaxrnn.engines.cpu import graph
-from jaxrnn.engines.cpu.code import Function, Int
-from jaxrnn.engines.cpu.graph import Node
-from jaxrnn.engines.cpu.handler import Buffer, Kernel, Sizes
+from jaxrnn.engines.cpu.handler import Kernel, Task
+from jaxrnn.engines.cpu.layout import Layout, Packed, Route
 from jaxrnn.engines.cpu.plan import Per, Planner, TableProduct
-from jaxrnn.engines.cpu.targets import PANEL, Target
-from jaxrnn.engines.cpu.tiles import count_panels
-from jaxrnn.engines.cpu.walk import Layout, Packed, Route, Walk
+from jaxrnn.engines.cpu.targets import Target
+from jaxrnn.engines.cpu.walk import Walk
 
 CHUNK_TOKENS = 96  # Enough rows for the input product to run at full speed.
 
@@ -31,49 +29,55 @@ class Results(NamedTuple):
     scratch: Any
 
 
-def trace_step(cell: Cell) -> tuple[Any, tuple[Node, ...], Any, list[graph.Multiplication]]:
-    """The graph of `cell.forward`: its carry, its input product, its results and its products."""
-    carry = jax.tree.map(Node, cell.carry_features)
-    from_x = tuple(map(Node, graph.block_widths(cell, cell.input_product)))
-    weights = graph.SymbolicWeights(cell)
-    return carry, from_x, *graph.trace(lambda *args: cell.forward(weights, *args), carry, from_x)
+class ForwardLoop:
+    """Generates the forward kernel for cells of one form.
 
+    Attributes:
+        kernel: From `Operands` to `Results`, which hold residuals only with `save`.
+        products: What each of `Operands.weights` is for.
+    """
 
-def build(cell: Cell, target: Target, time_major: bool, save: bool) -> tuple[Kernel, list[Product]]:
-    """The kernel for cells of this form, and the products whose weights it takes."""
-    carry, from_x, (next_carry, output, saved), multiplications = trace_step(cell)
+    def __init__(self, cell: Cell, target: Target, time_major: bool, save: bool) -> None:
+        step = graph.forward_step(cell)
+        planner = Planner(step.carry)
 
-    planner = Planner()
-    carry = jax.tree.map(lambda node: planner.read(Per.ROW, [node]), carry)
-    inputs = planner.table(Per.FRAME, cell.in_features)
-    x = planner.table(Per.CHUNK_TOKEN, cell.in_features)
-    input_product = TableProduct(cell.input_product, x, planner.read(Per.CHUNK_TOKEN, from_x))
-    products = [input_product, *(planner.multiply(m, Per.STEP_TOKEN) for m in multiplications)]
-    outputs = planner.write(Per.FRAME, (output,))
-    residuals = jax.tree.map(lambda n: planner.write(Per.RESIDUAL, (n,)), saved if save else None)
-    leaves = jax.tree.leaves
-    stages = planner.finish(leaves(carry), leaves(next_carry))
-    layout = Layout(target, time_major, CHUNK_TOKENS, planner.tables, leaves(carry), stages)
+        # Inputs are gathered into `x`, which is multiplied a chunk at a time.
+        self._inputs = planner.table(Per.FRAME, cell.in_features)
+        self._x = planner.table(Per.CHUNK_TOKEN, cell.in_features)
+        from_x = planner.read(Per.CHUNK_TOKEN, *step.from_x)
+        self._input_product = TableProduct(cell.input_product, self._x, from_x)
 
-    def task(code: Function, sizes: Sizes, index: Int, given: Operands, out: Results) -> None:
-        written = leaves((outputs, residuals))
-        pointers = leaves((given.inputs, out.outputs, out.residuals))
-        arrays = dict(zip([inputs, *written], pointers, strict=True))
-        weights = dict(zip(products, given.weights, strict=True))
-        walk = Walk(code, layout, sizes, index, given.route, out.scratch, arrays, weights)
+        recurrent = [planner.multiply(product, Per.STEP_TOKEN) for product in step.products]
+        self._outputs = planner.write(Per.FRAME, step.output)
+        saved = step.residuals if save else None
+        self._residuals = jax.tree.map(lambda node: planner.write(Per.RESIDUAL, node), saved)
 
-        with walk.groups(leaves(given.carry), leaves(out.carry)), walk.chunks() as chunk:
-            walk.for_tokens(chunk, lambda token: walk.copy(inputs, x, token), zeroing=written)
-            walk.multiply(input_product, chunk.tokens)
+        self.products = [self._input_product, *recurrent]
+        self._layout = layout = Layout(
+            planner.finish(step.next_carry),
+            self.products,
+            biases=True,
+            time_major=time_major,
+            chunk_tokens=CHUNK_TOKENS,
+        )
+        operands = Operands(
+            route=layout.route,
+            weights=[layout.weights[planned] for planned in self.products],
+            carry=layout.carry_in,
+            inputs=layout.buffers(self._inputs),
+        )
+        results = Results(
+            carry=layout.carry_out,
+            outputs=layout.buffers(self._outputs),
+            residuals=layout.buffers(self._residuals),
+            scratch=layout.scratch,
+        )
+        self.kernel = Kernel("forward", target, operands, results, self._write_task)
+
+    def _write_task(self, task: Task) -> None:
+        walk = Walk(task, self._layout)
+        with walk.groups(), walk.chunks() as chunk:
+            walk.copy_tokens(chunk, self._inputs, self._x)
+            walk.multiply(self._input_product, chunk.tokens)
             walk.run_steps(chunk)
-
-    def packed(planned: TableProduct) -> Packed:
-        panels = count_panels(planned.result.width)
-        return Packed(Buffer((panels, planned.operand.width, PANEL)), Buffer((panels, 1, PANEL)))
-
-    operands = Operands(
-        layout.route(), list(map(packed, products)), *jax.tree.map(layout.buffer, (carry, inputs))
-    )
-    scratch = Buffer(("tasks", layout.scratch()[1]))
-    results = Results(*jax.tree.map(layout.buffer, (carry, outputs, residuals)), scratch)
-    return Kernel("forward", target, operands, results, task), [p.product for p in products]
+            walk.zero_padding(chunk, jax.tree.leaves((self._outputs, self._residuals)))

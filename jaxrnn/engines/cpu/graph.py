@@ -1,8 +1,9 @@
 """Traces one step of a cell, for one row, into a graph of elementwise operations and products."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,47 +41,88 @@ class Operation(Node):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Multiplication:
-    """`operands`, side by side, times a product's weight or its transpose, giving `results`."""
+    """`operands`, side by side, times a product's weight or its transpose, giving `results`.
+
+    `value` is what the forward pass multiplies by the weight. Its gradient needs that again.
+    """
 
     product: Product
+    value: Node
     operands: tuple[Node, ...]
     results: tuple[Node, ...]
 
 
-class SymbolicWeights:
+class ForwardStep(NamedTuple):
+    """`Cell.forward`, in pytrees of nodes."""
+
+    carry: Any
+    from_x: tuple[Node, ...]
+    products: list[Multiplication]
+    next_carry: Any
+    output: Node
+    residuals: Any
+
+
+class BackwardStep(NamedTuple):
+    """`Cell.backward`, in pytrees of nodes."""
+
+    d_next_carry: Any
+    d_output: Node
+    residuals: Any
+    products: list[Multiplication]
+    d_carry: Any
+    d_from_x: tuple[Node, ...]
+
+
+def forward_step(cell: Cell) -> ForwardStep:
+    weights = _SymbolicWeights(cell)
+    carry = jax.tree.map(Node, cell.carry_features)
+    from_x = tuple(map(Node, weights.block_widths(cell.input_product)))
+    results, products = _trace(functools.partial(cell.forward, weights), carry, from_x)
+    return ForwardStep(carry, from_x, products, *results)
+
+
+def backward_step(cell: Cell) -> BackwardStep:
+    forward = forward_step(cell)
+    residuals, d_next_carry, d_output = jax.tree.map(
+        lambda node: Node(node.width), (forward.residuals, forward.next_carry, forward.output)
+    )
+    backward = functools.partial(cell.backward, _SymbolicWeights(cell))
+    results, products = _trace(backward, residuals, d_next_carry, d_output)
+    return BackwardStep(d_next_carry, d_output, residuals, products, *results)
+
+
+class _SymbolicWeights:
     """Stands in for the weights, and leaves each product in the jaxpr as one opaque equation."""
 
     def __init__(self, cell: Cell) -> None:
         self._cell = cell
-        self.noted: dict[int, tuple[Product, Array, Gates]] = {}
 
     def dot(self, product: Product, value: Array) -> Gates:
-        widths = block_widths(self._cell, product)
-        return tuple(_product_p.bind(value, product=product, widths=widths))
+        widths = self.block_widths(product)
+        return tuple(_product_p.bind(value, value, product=product, widths=widths))
 
     def dot_t(self, product: Product, value: Array, d_result: Gates) -> Array:
-        self.noted[len(self.noted)] = product, value, d_result
-        return _product_p.bind(*d_result, product=product, widths=value.shape)[0]
+        return _product_p.bind(value, *d_result, product=product, widths=value.shape)[0]
+
+    def block_widths(self, product: Product) -> tuple[int, ...]:
+        return (product.block_width(self._cell),) * len(product.blocks)
 
 
-def block_widths(cell: Cell, product: Product) -> tuple[int, ...]:
-    return (getattr(cell, product.weight).shape[-1] // product.of,) * len(product.blocks)
-
-
-_product_p = Primitive("product")
+_product_p = Primitive("product")  # Takes a `Multiplication`'s value, then its operands.
 _product_p.multiple_results = True
 _product_p.def_abstract_eval(
     lambda *_, product, widths: [ShapedArray((n,), np.float32) for n in widths]
 )
 
 
-def trace(function: Callable[..., Any], *inputs: Any) -> tuple[Any, list[Multiplication]]:
+def _trace(function: Callable[..., Any], *inputs: Any) -> tuple[Any, list[Multiplication]]:
     """Applies a JAX function to pytrees of nodes. Returns its nodes, and its products in order."""
     types = jax.tree.map(lambda node: jax.ShapeDtypeStruct((node.width,), jnp.float32), inputs)
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*types)
-    multiplications: list[Multiplication] = []
-    results = _evaluate(jaxpr, jax.tree.leaves(inputs), multiplications)
-    return jax.tree.structure(shapes).unflatten(results), multiplications
+    products: list[Multiplication] = []
+    results = _evaluate(jaxpr, jax.tree.leaves(inputs), products)
+    return jax.tree.structure(shapes).unflatten(results), products
 
 
 # Where each primitive that only wraps a jaxpr keeps it.
@@ -103,7 +145,7 @@ def _evaluate(closed: Any, inputs: Sequence[Node], found: list[Multiplication]) 
             results = _evaluate(params[_CALLS[name]], operands, found)
         elif equation.primitive is _product_p:
             results = tuple(map(Node, params["widths"]))
-            found.append(Multiplication(params["product"], operands, results))
+            found.append(Multiplication(params["product"], operands[0], operands[1:], results))
         else:
             results = [_elementwise(equation, operands)]
         nodes.update(zip(equation.outvars, results, strict=True))

@@ -40,15 +40,34 @@ class Sizes(NamedTuple):
     tasks: Any
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Buffer:
-    """The type of an operand or result. A dimension is a number, or a field of `Sizes`."""
+    """An operand or a result of a kernel. A dimension is a number, or a field of `Sizes`."""
 
     shape: tuple[int | str, ...]
     boolean: bool = False
 
     def dimensions(self, sizes: Sizes) -> list[Any]:
         return [getattr(sizes, d) if isinstance(d, str) else d for d in self.shape]
+
+    @property
+    def floats_per_task(self) -> int:
+        """For a buffer whose first dimension is "tasks", and whose others are numbers."""
+        return math.prod(map(int, self.shape[1:]))
+
+
+class Task(NamedTuple):
+    """What the code of one task is written with."""
+
+    code: Function
+    target: Target
+    sizes: Sizes
+    number: Int
+    addresses: dict[Buffer, Pointer]
+
+    def own_part(self, buffer: Buffer) -> Pointer:
+        """This task's part of a buffer that has one for each."""
+        return self.addresses[buffer] + self.number * buffer.floats_per_task
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -60,15 +79,14 @@ class Kernel:
         target: What to compile for.
         operands: A pytree of `Buffer`s.
         results: Another.
-        task: Writes the code of one task, given the function to write it in, the sizes, the
-            task's number, and `operands` and `results` with pointers for leaves.
+        write_task: Writes the code of one task.
     """
 
     name: str
     target: Target
     operands: Any
     results: Any
-    task: Callable[[Function, Sizes, Int, Any, Any], None]
+    write_task: Callable[[Task], None]
 
     def __call__(self, operands: Any, sizes: Sizes) -> Any:
         """Calls the kernel from JAX."""
@@ -90,15 +108,13 @@ class Kernel:
         frame = Struct(xla_structs.CallFrame, *code.parameters)
         _answer_version_query(frame)
 
-        given = [
-            *_buffers(frame, frame.args.size, frame.args.args, self.operands),
-            *(results := _buffers(frame, frame.rets.size, frame.rets.rets, self.results)),
-        ]
+        operands = _buffers(frame, frame.args.size, frame.args.args, self.operands)
+        results = _buffers(frame, frame.rets.size, frame.rets.rets, self.results)
+        given = operands + results
         sizes = _check_types(frame, given)
         for expected, buffer in results:
-            _advise_huge_pages(
-                buffer.data, code.integer(FLOAT_BYTES * math.prod(expected.dimensions(sizes)))
-            )
+            floats = code.integer(math.prod(expected.dimensions(sizes)))
+            _advise_huge_pages(buffer.data, FLOAT_BYTES * floats)
 
         layout = job.layout(len(given))
         record = Struct(layout, Pointer(code, code.call("malloc", POINTER, ctypes.sizeof(layout))))
@@ -110,14 +126,13 @@ class Kernel:
         code.finish(code.null())
         return code.module
 
-    def _run_task(self, code: Function, record: Struct, index: Int) -> None:
-        buffers, tree = jax.tree.flatten((self.operands, self.results))
-        pointers = [
-            (record.buffers + i).load_pointer(BYTE if buffer.boolean else FLOAT)
-            for i, buffer in enumerate(buffers)
-        ]
+    def _run_task(self, code: Function, record: Struct, number: Int) -> None:
+        addresses = {
+            buffer: (record.buffers + index).load_pointer(BYTE if buffer.boolean else FLOAT)
+            for index, buffer in enumerate(jax.tree.leaves((self.operands, self.results)))
+        }
         sizes = Sizes(record.time, record.batch, record.tasks)
-        self.task(code, sizes, index, *tree.unflatten(pointers))
+        self.write_task(Task(code, self.target, sizes, number, addresses))
 
 
 def _answer_version_query(frame: Struct) -> None:

@@ -7,8 +7,10 @@ stages; the reset-before GRU has three.
 
 import dataclasses
 import enum
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
 
 from jaxrnn.cells import Product
 from jaxrnn.engines.cpu.graph import Multiplication, Node, Operation
@@ -63,28 +65,36 @@ class Stage:
     products: list[TableProduct] = dataclasses.field(default_factory=list)
 
 
+class Plan(NamedTuple):
+    tables: list[Table]
+    carry: Any  # A pytree of some of those tables.
+    stages: list[Stage]
+
+
 class Planner:
     """Collects what a step reads, multiplies and writes, in that order, then plans its stages."""
 
-    def __init__(self) -> None:
-        self.tables: list[Table] = []
+    def __init__(self, carry: Any) -> None:
+        self._tables: list[Table] = []
         self._stages = [Stage()]
         self._inputs: dict[Node, Place] = {}
         self._ready: dict[Node, int] = {}  # The first stage in which a node can be had.
         self._gathered: dict[tuple[Per, tuple[Node, ...]], Table] = {}
+        self._carry = jax.tree.map(lambda node: self.read(Per.ROW, node), carry)
 
     def table(self, per: Per, width: int) -> Table:
-        self.tables.append(Table(per, width))
-        return self.tables[-1]
+        """A new table."""
+        self._tables.append(Table(per, width))
+        return self._tables[-1]
 
-    def read(self, per: Per, nodes: Sequence[Node], *, ready: int = 0) -> Table:
+    def read(self, per: Per, *nodes: Node, ready: int = 0) -> Table:
         """A table in which the step finds `nodes`, side by side."""
         table = self.table(per, sum(node.width for node in nodes))
         self._inputs.update(_side_by_side(nodes, table))
         self._ready.update(dict.fromkeys(nodes, ready))
         return table
 
-    def write(self, per: Per, nodes: tuple[Node, ...]) -> Table:
+    def write(self, per: Per, *nodes: Node) -> Table:
         """A table in which the step leaves `nodes`, side by side, each as soon as it can."""
         table = self._gathered.get((per, nodes))
         if table is None or not table.in_scratch:
@@ -99,16 +109,20 @@ class Planner:
         stage = max(map(self._stage_of, operands))
         if stage + 1 == len(self._stages):
             self._stages.append(Stage())
-        result = self.read(Per.STEP_TOKEN, multiplication.results, ready=stage + 1)
-        planned = TableProduct(multiplication.product, self.write(operands_per, operands), result)
+        result = self.read(Per.STEP_TOKEN, *multiplication.results, ready=stage + 1)
+        planned = TableProduct(multiplication.product, self.write(operands_per, *operands), result)
         self._stages[stage].products.append(planned)
         return planned
 
-    def finish(self, carry: Sequence[Table], next_carry: Sequence[Node]) -> list[Stage]:
+    def finish(self, next_carry: Any) -> Plan:
         """Overwrites the carry in the last stage, when nothing needs the old one any more."""
-        for table, node in zip(carry, next_carry, strict=True):
+        for table, node in zip(*map(jax.tree.leaves, (self._carry, next_carry)), strict=True):
             self._stages[-1].stores.append((node, Place(table, 0)))
+        self._plan_loads()
+        return Plan(self._tables, self._carry, self._stages)
 
+    def _plan_loads(self) -> None:
+        """Lets each stage load what an earlier one has computed, storing that where needed."""
         stored = dict(self._inputs)
         computed_in: dict[Node, Stage] = {}
 
@@ -128,7 +142,6 @@ class Planner:
             for node, _ in stage.stores:
                 obtain(node, stage)
             stored.update((node, place) for node, place in stage.stores if place.table.in_scratch)
-        return self._stages
 
     def _stage_of(self, node: Node) -> int:
         if node not in self._ready:

@@ -35,6 +35,9 @@ class Matrix(NamedTuple):
     def from_(self, row: Index, column: Index) -> "Matrix":
         return self._replace(address=self.at(row, column))
 
+    def transposed(self) -> "Matrix":
+        return Matrix(self.address, self.column_stride, self.row_stride)
+
 
 def count_panels(columns: int) -> int:
     return -(-columns // PANEL)
@@ -63,7 +66,6 @@ def multiply(
     start: Matrix,
     left: Matrix,
     right: Matrix,
-    *,
     rows: Index,
     depth: Index,
     panels: Index,
