@@ -1,0 +1,87 @@
+"""The boundary with XLA: our structs against its header, and the handler's own checks."""
+
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jaxrnn.engines.cpu import engine, forward_loop, targets, xla_structs
+from tests.cases import Case, uses_kernel
+
+# Names that later headers changed, without moving anything.
+RENAMED = {
+    "XLA_FFI_Extension_Base": "XLA_FFI_InternalExtension",
+    "XLA_FFI_Error_GetMessage": "XLA_FFI_Error_GetDetails",
+    "XLA_FFI_ExecutionContext_Get": "XLA_FFI_InvokeContext_Get",
+}
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="reading jaxlib's header needs a C++ compiler")
+def test_every_struct_matches_jaxlibs_header(tmp_path):
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    everything = [*vars(xla_structs).values(), *xla_structs.ARGUMENTS.values()]
+    structs = [s for s in everything if isinstance(s, type) and hasattr(s, "_fields_")]
+    assert len(structs) >= 15
+
+    claims = [f"XLA_FFI_{name} == {value}" for name, value in xla_structs.CONSTANTS.items()]
+    for struct in structs:
+        c_name = f"XLA_FFI_{struct.__name__}"
+        for name, kind in struct._fields_:
+            claims.append(f"offsetof({c_name}, {name}) == {getattr(struct, name).offset}")
+            claims.append(f"sizeof((({c_name}*)0)->{name}) == {ctypes.sizeof(kind)}")
+    for struct in xla_structs.ARGUMENTS.values():  # We allocate these, so XLA must know no more.
+        claims.append(f"sizeof(XLA_FFI_{struct.__name__}) == {ctypes.sizeof(struct)}")
+    source = "".join(f"static_assert({claim});\n" for claim in claims)
+    for old, new in RENAMED.items():
+        source = source.replace(old, new) if new in header.read_text() else source
+
+    (tmp_path / "check.cc").write_text(f'#include "{header}"\n{source}')
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-fpermissive", tmp_path / "check.cc"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_an_unknown_version_gets_the_scan(patch):
+    patch(xla_structs, "KNOWN_VERSIONS", set())
+    patch(xla_structs, "version", xla_structs.version.__wrapped__)
+    patch(engine, "_cached_loop", engine._cached_loop.__wrapped__)
+    case = Case("gru")
+    assert not uses_kernel(case.scan)
+    with pytest.raises(NotImplementedError, match=r"FFI version 0\.\d+ is new"):
+        case.scan(implementation="kernel")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda operands, results: operands.pop(), "wrong number of arrays"),
+        (lambda operands, results: results.append(results[0]), "wrong number of arrays"),
+        (lambda operands, results: operands.append(np.float16(operands.pop())), "dtype or rank"),
+        (lambda operands, results: operands.append(operands.pop()[0]), "dtype or rank"),
+        (lambda operands, results: operands.append(operands.pop()[:, 1:]), "wrong shape"),
+        (lambda operands, results: operands.append(operands.pop()[..., 1:]), "wrong shape"),
+        (lambda operands, results: results.append(results.pop()[:0]), "wrong shape"),
+    ],
+)
+def test_the_handler_refuses_arrays_it_would_misread(spoil, words):
+    kernel = forward_loop.ForwardLoop(Case("elman").layer, targets.host(), False, False).kernel
+    sizes = engine.Sizes(time=4, batch=2, tasks=1)
+    operands, results = (
+        [
+            np.zeros(b.dimensions(sizes), bool if b.boolean else np.float32)
+            for b in jax.tree.leaves(tree)
+        ]
+        for tree in (kernel.operands, kernel.results)
+    )
+
+    def call():
+        return jax.block_until_ready(jax.ffi.ffi_call(kernel.registered_name, results)(*operands))
+
+    call()
+    spoil(operands, results)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=f"jaxrnn kernel .*{words}"):
+        call()

@@ -1,0 +1,77 @@
+"""Every instruction set: run where this processor can, and compiled where it cannot."""
+
+import re
+
+import pytest
+from llvmlite import binding
+
+from jaxrnn.engines.common import Unsupported
+from jaxrnn.engines.cpu import backward_loop, compiler, forward_loop, targets, tiles
+from jaxrnn.engines.cpu.targets import AVX2, AVX512, NEON
+from tests.cases import CELLS, Case, uses_kernel
+
+each_target = pytest.mark.parametrize("target", [AVX512, AVX2, NEON], ids=lambda t: t.name)
+MULTIPLY_ADD = {AVX512: r"vfmadd\w+\s.*%zmm", AVX2: r"vfmadd\w+\s.*%ymm", NEON: r"fmla\s+v\d+\.4s"}
+
+
+@each_target
+@pytest.mark.parametrize("form", CELLS)
+def test_the_code_runs(form, target, patch):
+    if not targets.runs_here(target):
+        pytest.skip(f"this processor has no {target.name}")
+    patch(targets, "host", lambda: target)
+    Case(form, batch=(13,), hidden=35).check("kernel")
+
+
+@each_target
+def test_every_tile_of_the_target_in_this_processors_instructions(target, patch):
+    stand_in = targets.host()._replace(tile_panels=target.tile_panels)
+    patch(targets, "host", lambda: stand_in)
+    # One row ends at each step, so every height occurs; 15 panels are 8 + 4 + 2 + 1.
+    case = Case("lstm", batch=(13,), time=13, hidden=59, flags=())
+    case.options["seq_lengths"] = lengths = case.live.cumsum(0)[:, 0]
+    case.live = case.live.cumsum(1) <= lengths[:, None]
+    case.check("kernel")
+
+
+@each_target
+@pytest.mark.parametrize("loop", [forward_loop.ForwardLoop, backward_loop.BackwardLoop])
+def test_both_loops_compile_to_vector_code(loop, target, patch):
+    patch(tiles, "_name", lambda _: "product")  # Another processor's routine cannot be loaded.
+    kernel = loop(Case("lstm", hidden=35).layer, target, False, True).kernel
+    assert re.search(MULTIPLY_ADD[target], compiler.assembly(kernel.module(), target))
+
+
+@each_target
+def test_no_tile_spills_its_sums(target):
+    assembly = compiler.assembly(tiles.routine(target), target)
+    loops = re.findall(r"^(\.?LBB\w+):((?:\n\t.*)*?\s\1)$", assembly, re.MULTILINE)
+    tile_loops = [body for _, body in loops if re.search(MULTIPLY_ADD[target], body)]
+    assert len(tile_loops) == sum(panels.bit_length() for panels in target.tile_panels)
+    for body in tile_loops:
+        assert not re.search(r"mm\d+, .*\(%rsp\)|\(%rsp\), %[xyz]mm|q\d+, \[sp", body), body
+
+
+@pytest.mark.parametrize(
+    ("triple", "features", "expected"),
+    [
+        (AVX2.triple, AVX512.needs, AVX512),
+        (AVX2.triple, AVX2.needs | {"avx512f"}, AVX2),
+        (NEON.triple, set(), NEON),
+    ],
+)
+def test_the_target_follows_the_processors_features(triple, features, expected, monkeypatch):
+    monkeypatch.setattr(binding, "get_process_triple", lambda: triple)
+    monkeypatch.setattr(binding, "get_host_cpu_features", lambda: dict.fromkeys(features, True))
+    assert targets.host.__wrapped__() == expected
+
+
+def test_an_older_processor_gets_the_scan(patch):
+    patch(binding, "get_process_triple", lambda: AVX2.triple)
+    patch(binding, "get_host_cpu_features", lambda: {"avx": True, "avx2": False})
+    patch(targets, "host", targets.host.__wrapped__)
+    with pytest.raises(Unsupported, match="neither AVX2 nor NEON"):
+        targets.host()
+    case = Case("gru")
+    assert not uses_kernel(case.scan)
+    case.check("auto")

@@ -1,0 +1,87 @@
+"""Data parallelism with the default carry: one device's answer, and no gathering of the batch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxrnn
+from tests.cases import Case, assert_close
+
+CASE = Case(("bidirectional", "lstm", "gru"), batch=(16,), hidden=4, flags=("seq_lengths",))
+ARGS = CASE.layer, CASE.inputs, np.int32(CASE.options["seq_lengths"])
+
+
+def training(**options):
+    def loss(layer, inputs, lengths):
+        carry, outputs = jaxrnn.scan(layer, inputs, seq_lengths=lengths, **options)
+        return jnp.sin(outputs).sum() + jnp.cos(carry[1]).sum()
+
+    return jax.value_and_grad(loss, (0, 1))
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return training(implementation="autodiff")(*ARGS)
+
+
+def placed(mesh, *specs):
+    return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(ARGS, specs, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "implementation"),
+    [(AxisType.Auto, "auto"), (AxisType.Explicit, "kernel"), (AxisType.Explicit, "xla")],
+)
+def test_jit_on_a_mesh(axis_type, implementation, expected):
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,))
+    args = placed(mesh, P(), P("data"), P("data"))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(training(implementation=implementation)).lower(*args).compile()
+        got = compiled(*args)
+    assert_close(got, expected)
+    assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_weights_sharded_over_a_model_axis(axis_type, expected):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)
+    layer, *data = placed(mesh, P(), P("data"), P())
+    lstm = jax.tree.map(
+        lambda w: jax.device_put(w, NamedSharding(mesh, P(*[None] * (w.ndim - 1), "model"))),
+        layer.forward,
+    )
+    with jax.set_mesh(mesh):
+        got = jax.jit(training())(jaxrnn.Bidirectional(lstm, layer.backward), *data)
+    assert_close(got, expected)
+
+
+@pytest.mark.parametrize("implementation", ["kernel", "xla", "autodiff"])
+def test_shard_map(implementation, expected):
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+    specs = P(), P("data"), P("data")
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=specs, out_specs=(P(), specs[:2]))
+    def train(*args):
+        loss, gradients = training(implementation=implementation)(*args)
+        return jax.lax.psum(loss, "data"), gradients
+
+    assert_close(train(*placed(mesh, *specs)), expected)
+
+
+def test_pmap(expected):
+    shards = [array.reshape(4, 4, *array.shape[1:]) for array in ARGS[1:]]
+    train = jax.pmap(training(implementation="kernel"), in_axes=(None, 0, 0))
+    loss, (d_layer, d_inputs) = jax.device_get(train(CASE.layer, *shards))
+    totals = jax.tree.map(lambda array: array.sum(0), (loss, d_layer))
+    assert_close((totals, d_inputs.reshape(CASE.inputs.shape)), expected)
+
+
+def test_initialize_carry_is_sharded_like_the_frame():
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+    frame = jax.device_put(CASE.inputs[:, 0], NamedSharding(mesh, P("data")))
+    for part in jax.tree.leaves(jaxrnn.initialize_carry(CASE.layer, frame)):
+        assert part.sharding.spec == P("data", None)
