@@ -120,7 +120,7 @@ class _Batch:
         self._frames = inputs.shape[:-1]
         self._shape = list(self._frames)
         time, rows = self._shape.pop(settings.time_axis(inputs)), math.prod(self._shape)
-        if settings.implementation == "auto" and time * rows <= 16 + cell.hidden_features // 8:
+        if settings.implementation == "auto" and time * rows < 16 + cell.hidden_features // 8:
             raise Unsupported("packing the weights would cost more than these few frames save")
         weights = sum(weight.size for weight in jax.tree.leaves(cell))
         self.sizes = Sizes(time, rows, count_tasks(rows, time * rows * weights))

@@ -29,7 +29,7 @@ from jaxrnn.engines.cpu.targets import Target
 from jaxrnn.engines.cpu.xla_structs import CONSTANTS
 
 FLOAT_BYTES = 4
-HUGE_PAGE = 2**21
+LARGE_RESULT_BYTES = 2**20
 
 
 class Sizes(NamedTuple):
@@ -196,11 +196,11 @@ def _advise_huge_pages(data: Pointer, size: Int) -> None:
     """Asks Linux to back a large result with huge pages, as NumPy does for its arrays.
 
     XLA takes fresh memory for each call, and touching that 4 KiB at a time costs more than the
-    arithmetic of a small cell.
+    arithmetic of a small cell. XLA lays results end to end, so several smaller than a huge page
+    can share one.
     """
     if hasattr(mmap, "MADV_HUGEPAGE"):
-        code, lead = data.code, (0 - data.as_int()) % HUGE_PAGE
-        with code.when(size >= lead + HUGE_PAGE):
-            length = (size - lead) // HUGE_PAGE * HUGE_PAGE
-            advice = Int(code, INT32(mmap.MADV_HUGEPAGE))
-            code.call("madvise", INT32, data.to(BYTE) + lead, length, advice)
+        code, into_page = data.code, data.as_int() % mmap.PAGESIZE
+        with code.when(size >= LARGE_RESULT_BYTES):
+            page, advice = data.to(BYTE) + (0 - into_page), Int(code, INT32(mmap.MADV_HUGEPAGE))
+            code.call("madvise", INT32, page, into_page + size, advice)
