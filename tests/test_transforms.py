@@ -88,6 +88,11 @@ def test_with_jit_disabled():
         case.check("auto")
 
 
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        Case("gru_before", hidden=2).check("xla")
+
+
 def test_debug_nans_finds_a_nan_and_invents_none():
     case = Case("gru")
     clean, d_outputs = (np.where(case.live[..., None], a, 0) for a in (case.inputs, case.d_outputs))

@@ -51,15 +51,17 @@ def backward(
     time_axis = settings.time_axis(inputs)
     inputs, flags, d_outputs = _time_first((inputs, flags, d_outputs), time_axis)
     weights = _Weights(cell, inputs, settings.precision)
+    products: list[Product] = []  # Filled when `step` is traced.
 
     def step(d_carry: Carry, saved: tuple[Any, Array]) -> tuple[Carry, Any]:
         residuals, d_output = saved
-        weights.noted.clear()
-        d_carry, d_from_x = cell.backward(weights, residuals, d_carry, d_output)
+        noting = _Weights(cell, inputs, settings.precision)
+        d_carry, d_from_x = cell.backward(noting, residuals, d_carry, d_output)
+        products[:] = [product for product, _, _ in noting.noted]
         # Often the recurrent product has the input product's cotangent: stack that once.
         terms = [
             (value, None if d_result is d_from_x else jnp.concatenate(d_result, -1))
-            for _, value, d_result in weights.noted
+            for _, value, d_result in noting.noted
         ]
         return d_carry, (jnp.concatenate(d_from_x, -1), terms)
 
@@ -69,7 +71,7 @@ def backward(
     )
 
     gradients = [weights.gradient(cell.input_product, _where(flags.live, inputs), d_from_x)]
-    for (product, _, _), (values, d_results) in zip(weights.noted, terms, strict=True):
+    for product, (values, d_results) in zip(products, terms, strict=True):
         gradients.append(
             weights.gradient(product, values, d_from_x if d_results is None else d_results)
         )

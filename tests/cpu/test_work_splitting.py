@@ -15,7 +15,7 @@ from tests.cases import Case, assert_same_bits
 @pytest.mark.parametrize("tasks", [1, 3, 40])
 def test_more_tasks_than_cores_or_rows(tasks, patch):
     patch(engine, "count_tasks", lambda *_: tasks)
-    Case("gru_before", batch=(11,)).check("kernel")
+    Case("gru_before", batch=(5,), time=backward_loop.CHUNK_TOKENS, hidden=5).check("kernel")
 
 
 def test_several_groups_of_several_chunks(patch):

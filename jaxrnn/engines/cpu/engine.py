@@ -75,7 +75,10 @@ def backward(
         batch.merge(residuals, 1),
         batch.merge(d_outputs, batch.axis),
     )
-    results = loop.kernel(operands, batch.sizes)
+    # Each task has gradients of its own to clear and add up, so it should get a chunk of tokens.
+    time, rows, tasks = batch.sizes
+    tasks = min(tasks, max(2, time * rows // backward_loop.CHUNK_TOKENS))
+    results = loop.kernel(operands, Sizes(time, rows, tasks))
 
     def gradient(of: WeightGradient, per_task: Packed) -> ProductGradient:
         product = of.product
