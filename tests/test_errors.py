@@ -98,3 +98,15 @@ def test_a_kernel_that_cannot_run_says_why():
     with refused("closes over a traced value"):
         cell = functools.partial(GRUCell, GRU.w_x, GRU.w_h)
         jax.jit(lambda k: scan(cell(gate_fn=lambda a: k * a), X, implementation="kernel"))(0.5)
+
+
+def test_a_weight_that_the_backward_misses_is_an_error():
+    class Scaled(ElmanCell):
+        gain: float = 2.0
+
+        def forward(self, weights, carry, from_x):
+            return super().forward(weights, carry, (self.gain * from_x[0],))
+
+    cell = Scaled(np.ones((3, 4)), np.ones((4, 4)))
+    with pytest.raises(NotImplementedError, match=r"Scaled has weights .* no gradient"):
+        jax.grad(lambda cell: scan(cell, X)[1].sum())(cell)

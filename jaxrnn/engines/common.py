@@ -14,6 +14,7 @@ import copy
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -83,6 +84,11 @@ def cell_gradient(cell: Cell, gradients: Iterable[ProductGradient]) -> Cell:
                 margins = (columns.start, primal.shape[-1] - columns.stop)
                 whole = jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [margins])
                 totals[name] = totals[name] + whole if name in totals else whole
+    if len(totals) != len(jax.tree.leaves(cell)):
+        raise NotImplementedError(
+            f"{type(cell).__name__} has weights that its `backward` gives no gradient: it reaches "
+            f'only {sorted(totals)}. Use `implementation="autodiff"`.'
+        )
     d_cell = copy.copy(cell)
     vars(d_cell).update(totals)
     return d_cell

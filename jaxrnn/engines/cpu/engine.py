@@ -22,9 +22,7 @@ from jaxrnn.engines.cpu.layout import Packed, Route
 TASK_WORK = 1_000_000
 
 # On a CPU these all mean float32. The other values name an algorithm that rounds its operands.
-_FLOAT32_PRECISIONS = {
-    *("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "F32_F32_F32")
-}
+_PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "F32_F32_F32")
 
 
 def forward(
@@ -118,7 +116,7 @@ class _Batch:
     def __init__(self, settings: Settings, cell: Cell, inputs: Array) -> None:
         if inputs.dtype != jnp.float32:
             raise Unsupported(f"the CPU kernel takes float32 inputs, not {inputs.dtype}")
-        if settings.precision not in _FLOAT32_PRECISIONS:
+        if settings.precision not in _PRECISIONS:
             raise Unsupported(f"the CPU kernel has no matmul precision {settings.precision}")
         self._frames = inputs.shape[:-1]
         self._shape = list(self._frames)

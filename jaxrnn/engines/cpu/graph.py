@@ -128,6 +128,13 @@ def _trace(function: Callable[..., Any], *inputs: Any) -> tuple[Any, list[Multip
 # Where each primitive that only wraps a jaxpr keeps it.
 _CALLS = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _COPIES = {"broadcast_in_dim", "convert_element_type", "copy", "stop_gradient"}
+# The dtypes of the operands. All other operations take only float32.
+_TAKES_TRUTH_VALUES = {
+    "and": [np.bool_, np.bool_],
+    "or": [np.bool_, np.bool_],
+    "not": [np.bool_],
+    "select_n": [np.bool_, np.float32, np.float32],
+}
 
 
 def _evaluate(closed: Any, inputs: Sequence[Node], found: list[Multiplication]) -> list[Node]:
@@ -169,9 +176,9 @@ def _elementwise(equation: Any, operands: tuple[Node, ...]) -> Node:
     types = [atom.aval for atom in equation.invars]
     if result.ndim > 1 or any(operand.shape not in ((), result.shape) for operand in types):
         raise Unsupported(f"the cell's math uses `{name}` to mix features")
-    expected = {"and": [bool] * 2, "or": [bool] * 2, "not": [bool], "select_n": [bool, "f4", "f4"]}
-    dtypes = [operand.dtype for operand in types] + [result.dtype] * (operation == "copy")
-    if dtypes != expected.get(name, ["f4"] * len(dtypes)):
+    dtypes = [operand.dtype for operand in types]
+    expected = _TAKES_TRUTH_VALUES.get(name, [np.float32] * len(dtypes))
+    if dtypes != expected or (operation == "copy" and result.dtype != np.float32):
         raise Unsupported(f"the cell's math uses `{name}` on a dtype other than float32")
     options = (equation.params["y"],) if name == "integer_pow" else ()
     return Operation(result.size, operation, operands, options, result.dtype == np.bool_)
