@@ -15,7 +15,7 @@ class Target(NamedTuple):
     """An instruction set, and the product tiles that its registers hold.
 
     Attributes:
-        name: For messages.
+        name: The instruction set's usual name.
         triple: LLVM's name for the architecture and the operating system.
         cpu: LLVM's name for the oldest processor that has the instructions.
         needs: The features that a processor must have to be that one.
