@@ -2,22 +2,21 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.core import Tracer
 
+from jaxrnn import checks
 from jaxrnn.cells import Carry
-from jaxrnn.checks import check_key
-from jaxrnn.layers import Layer
+from jaxrnn.layers import Layer, noise_sources
 
 Shape = tuple[int, ...]
+
+_PAD = "Pad sequences to one length with `jaxrnn.ragged.pad`, and pass their `seq_lengths`."
 
 
 def as_inputs(name: str, value: Any, layer: Layer, axes: tuple[str, ...]) -> Array:
     """Checks floating inputs whose axes are named `axes`, "*batch" among them."""
-    inputs = _as_array(name, value)
+    inputs = checks.as_array(name, value, _PAD)
     layout = f"[{', '.join(axes)}]"
     if not jnp.issubdtype(inputs.dtype, jnp.floating):
         raise TypeError(
@@ -38,41 +37,29 @@ def as_inputs(name: str, value: Any, layer: Layer, axes: tuple[str, ...]) -> Arr
     return inputs
 
 
-def as_lengths(value: Any, batch: Shape, steps: int) -> Array | None:
+def as_lengths(value: Any, batch: Shape, steps: int) -> Any:
     """Checks `seq_lengths`, and returns them as int32."""
     if value is None:
         return None
-    traced = any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value))
-    # Readable lengths stay in NumPy for now: JAX would wrap a 64-bit value around to 32 bits.
-    lengths = (
-        value if isinstance(value, Array) else jnp.asarray(value) if traced else np.asarray(value)
-    )
-    if lengths.size and not jnp.issubdtype(lengths.dtype, jnp.integer):
-        fix = "Pass a mask as `mask`." if lengths.dtype == bool else "Use `.astype(int)`."
-        raise TypeError(f"`seq_lengths` must be integers, got {lengths.dtype}. {fix}")
+    lengths = checks.as_integers("seq_lengths", value, "Pass a mask as `mask`.")
     if lengths.shape != batch:
         raise ValueError(
             f"`seq_lengths` must have the batch shape of `inputs`, {batch}, got {lengths.shape}. "
             "Give one length per row, and check `time_major`."
         )
-
-    if traced or not isinstance(steps, int) or not getattr(lengths, "is_fully_addressable", True):
-        most = min(jnp.iinfo(jnp.result_type(lengths)).max, jnp.iinfo(jnp.int32).max)
-        return jnp.clip(lengths, 0, most).astype(jnp.int32)
-    values = np.asarray(lengths)
-    if (stray := values[(values < 0) | (values > steps)]).size:
+    if isinstance(steps, int) and (stray := checks.first_outside(lengths, 0, steps)) is not None:
         raise ValueError(
             f"`seq_lengths` must lie between 0 and the {steps} time steps of `inputs`, got "
-            f"{stray[0]}. Check the padding, and `time_major`."
+            f"{stray}. Check the padding, and `time_major`."
         )
-    return jnp.asarray(lengths, jnp.int32)
+    return checks.as_int32(lengths)
 
 
 def as_flags(name: str, value: Any, inputs: Array) -> Array | None:
     """Checks a `mask` or a `reset`."""
     if value is None:
         return None
-    flags, expected = _as_array(name, value), inputs.shape[:-1]
+    flags, expected = checks.as_array(name, value, _PAD), inputs.shape[:-1]
     if flags.size and flags.dtype != bool:
         raise TypeError(f"`{name}` must be boolean, got {flags.dtype}. Pass `{name} != 0`.")
     if flags.shape != expected:
@@ -93,7 +80,7 @@ def as_carry(name: str, value: Any, features: Any, batch: Shape) -> Carry:
         if not isinstance(value, tuple | list) or len(value) != len(features) or named != fields:
             expected = f"({', '.join(fields)})" if fields else f"of {len(features)} carries"
             raise ValueError(
-                f"`{name}` must be a tuple {expected}, got {_describe(value)}. "
+                f"`{name}` must be a tuple {expected}, got {checks.describe(value)}. "
                 "`initialize_carry(layer, frame)` shows the structure."
             )
         parts = [
@@ -104,23 +91,31 @@ def as_carry(name: str, value: Any, features: Any, batch: Shape) -> Carry:
 
     expected = (*batch, features)
     try:
-        carry = _as_array(name, value)
+        carry = checks.as_array(name, value)
     except ValueError:
         carry = None
     if carry is None or carry.shape != expected:
         raise ValueError(
             f"`{name}` must be an array of shape [*batch, hidden] = {expected}, got "
-            f"{_describe(value)}. It has no axis for layers or directions, and is never broadcast."
+            f"{checks.describe(value)}. It has no axis for layers or directions, and is never "
+            "broadcast."
         )
     if jnp.iscomplexobj(carry):
         raise TypeError(f"`{name}` must be real, got {carry.dtype}.")
     return carry
 
 
-def as_key(key: Any) -> Array | None:
-    """Checks an optional random key."""
+def as_key(key: Any, layer: Layer, deterministic: bool) -> Array | None:
+    """The key to draw noise from, or `None` for a call without noise."""
     if key is not None:
-        check_key(key)
+        checks.check_key(key)
+    if deterministic or not (sources := noise_sources(layer)):
+        return None
+    if key is None:
+        raise ValueError(
+            f"The layer holds {sources[0]}, so it needs a `key` for training, or "
+            "`deterministic=True` for evaluation."
+        )
     return key
 
 
@@ -130,25 +125,3 @@ def like_given(carry: Carry, given: Any) -> Carry:
         return carry
     parts = map(like_given, carry, given)
     return getattr(given, "_make", type(given))(parts)
-
-
-def _as_array(name: str, value: Any) -> Array:
-    if isinstance(value, Array):
-        return value
-    try:
-        return jnp.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"`{name}` must be a rectangular array of numbers, got {_describe(value)}. Pad "
-            "sequences to one length, and pass their lengths as `seq_lengths`."
-        ) from error
-
-
-def _describe(value: Any) -> str:
-    if hasattr(value, "shape"):
-        return f"an array of shape {tuple(value.shape)}"
-    if isinstance(value, tuple | list):
-        fields = getattr(value, "_fields", None)
-        contents = f"({', '.join(fields)})" if fields else f" of {len(value)}"
-        return f"a {type(value).__name__}{contents}"
-    return "None" if value is None else f"a {type(value).__name__}"

@@ -8,7 +8,8 @@ import jax
 from jax import Array
 
 from jaxrnn.cells import Cell
-from jaxrnn.checks import positive_int
+from jaxrnn.cells.noise import noise_options
+from jaxrnn.checks import dropout_rate, positive_int
 from jaxrnn.pytree import Pytree, option
 
 
@@ -89,7 +90,7 @@ class Stack(Pytree):
             raise TypeError(
                 "`layers` must be a list of layers, got one layer. Write `Stack([...])`."
             )
-        vars(self).update(layers=tuple(self.layers), dropout=float(self.dropout))
+        vars(self).update(layers=tuple(self.layers), dropout=dropout_rate("dropout", self.dropout))
         self.check()
 
     @property
@@ -106,10 +107,6 @@ class Stack(Pytree):
 
     def check(self) -> None:
         """Raises unless this is a well-formed layer."""
-        if not 0 <= self.dropout < 1:
-            raise ValueError(
-                f"`dropout` is the share of values to drop, in [0, 1), got {self.dropout}."
-            )
         if not self.layers:
             raise ValueError("`layers` must hold at least one layer, got none.")
         for index, layer in enumerate(self.layers):
@@ -156,6 +153,21 @@ def init_layer(
         layers.append(Bidirectional(*cells) if bidirectional else cells[0])
     stack = Stack(layers, dropout)
     return stack if len(layers) > 1 else layers[0]
+
+
+def noise_sources(layer: Layer) -> list[str]:
+    """Describes each option that makes `layer` random."""
+    match layer:
+        case Cell():
+            own, inner = noise_options(layer), []
+        case Reversed():
+            own, inner = [], [layer.layer]
+        case Bidirectional():
+            own, inner = [], [layer.forward, layer.backward]
+        case Stack():
+            own, inner = ["dropout"] * bool(layer.dropout and layer.layers[1:]), layer.layers
+    described = [f"a `{type(layer).__name__}` with `{n}={getattr(layer, n)}`" for n in own]
+    return described + [source for part in inner for source in noise_sources(part)]
 
 
 def reads_backward(layer: Layer, reverse: bool = False) -> bool:

@@ -1,10 +1,12 @@
 """The base of cells and layers: frozen dataclasses that are pytrees."""
 
 import dataclasses
+import pkgutil
 from collections.abc import Iterable
-from typing import Any, Self, dataclass_transform
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 
 
 def option(*, default: Any, kw_only: bool = True) -> Any:
@@ -16,15 +18,17 @@ def option(*, default: Any, kw_only: bool = True) -> Any:
 class Pytree:
     """Makes each subclass a frozen dataclass and a pytree.
 
+    Fields that a class adds to inherited ones are keyword-only, so they need no default.
+
     `jax.tree_util.register_dataclass` would rebuild instances through `__init__`. We must not:
     transforms fill a pytree with things that validation would refuse, such as axis numbers,
     shardings and stacks of weights.
     """
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # pyright: ignore[reportArgumentType]
-        options = [field.name for field in fields if field.metadata.get("static")]
-        children = [field.name for field in fields if field.name not in options]
+        inherits_fields = dataclasses.is_dataclass(cls)
+        dataclasses.dataclass(frozen=True, eq=False, kw_only=inherits_fields)(cls)  # pyright: ignore[reportArgumentType]
+        options, children = field_names(cls, static=True), field_names(cls, static=False)
 
         def flatten(node: Self) -> tuple[list[Any], tuple[Any, ...]]:
             keyed = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in children]
@@ -36,3 +40,37 @@ class Pytree:
             return node
 
         jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+    # JAX's own functions neither pickle nor survive `deepcopy` as themselves, so they go by name.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: _FunctionName.of(value) or value for name, value in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            by_name = isinstance(value, _FunctionName)
+            vars(self)[name] = pkgutil.resolve_name(value) if by_name else value
+
+
+Node = TypeVar("Node", bound=Pytree)
+
+
+def field_names(node: Any, *, static: bool) -> list[str]:
+    """The names of a pytree's options, or those of its children."""
+    fields = dataclasses.fields(node)
+    return [field.name for field in fields if field.metadata.get("static", False) == static]
+
+
+def with_fields(node: Node, /, **fields: Any) -> Node:
+    """Like `dataclasses.replace`, but without validation."""
+    changed = object.__new__(type(node))
+    vars(changed).update(vars(node), **fields)
+    return changed
+
+
+class _FunctionName(str):
+    @classmethod
+    def of(cls, value: Any) -> Self | None:
+        name = getattr(value, "__name__", "")
+        homes = [home for home in (jax.nn, jnp) if name and getattr(home, name, None) is value]
+        return cls(f"{homes[0].__name__}:{name}") if homes else None

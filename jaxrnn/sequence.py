@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Bool, Float, Integer
 
 from jaxrnn import arguments, engines
-from jaxrnn.cells import Carry, Cell
+from jaxrnn.cells import Carry, Cell, noise
 from jaxrnn.engines import Flags, Implementation, Settings
 from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack, check_layer, reads_backward
 
@@ -47,8 +47,8 @@ def scan(
         reverse: Whether to read from the end. Outputs stay in input order.
         time_major: Whether time is the first axis of `inputs`, `mask`, `reset` and the outputs.
         drop_states: Whether a step that is not live zeroes the carry.
-        key: A random key, for a layer with dropout.
-        deterministic: Whether to turn dropout off.
+        key: A random key, for a layer with dropout or zoneout.
+        deterministic: Whether to turn that noise off.
         implementation: "auto" takes the fastest that can run. "kernel" is the platform's kernel,
             or an error that says why it cannot run. "xla" is `lax.scan` with the hand-derived
             backward, and "autodiff" is `lax.scan` alone.
@@ -80,10 +80,9 @@ def scan(
         arguments.as_lengths(seq_lengths, tuple(batch), steps),
         arguments.as_flags("mask", mask, inputs),
         arguments.as_flags("reset", reset, inputs),
-        arguments.as_key(key),
+        arguments.as_key(key, layer, deterministic),
         settings=settings,
         drop_states=bool(drop_states),
-        deterministic=bool(deterministic),
     )
     return arguments.like_given(carry, initial_carry), outputs
 
@@ -125,10 +124,9 @@ def step(
         inputs,
         arguments.as_flags("mask", mask, inputs),
         arguments.as_flags("reset", reset, inputs),
-        arguments.as_key(key),
+        arguments.as_key(key, layer, deterministic),
         settings=_settings(implementation, reverse=False, time_major=True),
         drop_states=bool(drop_states),
-        deterministic=bool(deterministic),
     )
     return arguments.like_given(next_carry, carry), output
 
@@ -157,7 +155,7 @@ def _zero_carry(layer: Layer, frame: Array) -> Carry:
     return jax.tree.map(lambda width: jnp.repeat(zero, width, -1), layer.carry_features)
 
 
-_jit = functools.partial(jax.jit, static_argnames=["settings", "drop_states", "deterministic"])
+_jit = functools.partial(jax.jit, static_argnames=["settings", "drop_states"])
 
 
 @_jit
@@ -171,10 +169,9 @@ def _step(
     *,
     settings: Settings,
     drop_states: bool,
-    deterministic: bool,
 ) -> tuple[Carry, Array]:
     inputs, mask, reset = jax.tree.map(lambda array: array[None], (frame, mask, reset))
-    options = {"settings": settings, "drop_states": drop_states, "deterministic": deterministic}
+    options = {"settings": settings, "drop_states": drop_states}
     carry, outputs = _scan(layer, carry, inputs, None, mask, reset, key, **options)
     return carry, outputs[0]
 
@@ -191,7 +188,6 @@ def _scan(
     *,
     settings: Settings,
     drop_states: bool,
-    deterministic: bool,
 ) -> tuple[Carry, Array]:
     time_axis = settings.time_axis(inputs)
     if carry is None:
@@ -206,7 +202,7 @@ def _scan(
     if drop_states and live is not None:
         # A step that is not live does nothing, so zeroing at it equals zeroing next to it.
         reset = ~live if reset is None else reset | ~live
-    return _run(layer, carry, inputs, Flags(live, reset), key, deterministic, settings)
+    return _run(layer, carry, inputs, Flags(live, reset), key, settings)
 
 
 def _run(
@@ -215,18 +211,22 @@ def _run(
     inputs: Array,
     flags: Flags,
     key: Array | None,
-    deterministic: bool,
     settings: Settings,
 ) -> tuple[Carry, Array]:
+    """Runs a layer, with noise if there is a key."""
+    frames, time_axis = inputs.shape[:-1], settings.time_axis(inputs)
+
     def subkey(index: int) -> Array | None:
         return None if key is None else jax.random.fold_in(key, index)
 
     def run(inner: Layer, carry: Carry, inputs: Array, index: int, turn: bool = False) -> Any:
         directed = settings._replace(reverse=settings.reverse != turn)
-        return _run(inner, carry, inputs, flags, subkey(index), deterministic, directed)
+        return _run(inner, carry, inputs, flags, subkey(index), directed)
 
     match layer:
         case Cell():
+            if key is not None and noise.noise_options(layer):
+                flags = flags._replace(noise=noise.draw_noise(layer, key, frames, time_axis))
             return engines.run(settings, layer, carry, inputs, flags)
         case Reversed():
             return run(layer.layer, carry, inputs, 0, turn=True)
@@ -237,18 +237,11 @@ def _run(
         case Stack():
             carries = []
             for index, inner in enumerate(layer.layers):
-                if index and layer.dropout and not deterministic:
-                    inputs = _dropout(inputs, layer.dropout, subkey(len(layer.layers) + index))
+                if index and layer.dropout and key is not None:
+                    own_key = jax.random.fold_in(key, len(layer.layers) + index)
+                    mask = noise.Mask(1 - layer.dropout, frames[time_axis], inner.in_features)
+                    (keep,) = noise.draw_masks(own_key, [mask], frames, time_axis)
+                    inputs = noise.drop(inputs, keep, layer.dropout)
                 inner_carry, inputs = run(inner, carry[index], inputs, index)
                 carries.append(inner_carry)
             return tuple(carries), inputs
-
-
-def _dropout(values: Array, rate: float, key: Array | None) -> Array:
-    if key is None:
-        raise ValueError(
-            f"This `Stack` has `dropout={rate}`, so it needs a `key` for training, or "
-            "`deterministic=True` for evaluation."
-        )
-    keep = jax.random.bernoulli(key, 1 - rate, values.shape)
-    return jnp.where(keep, values / (1 - rate), 0)

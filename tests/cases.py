@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 
 import autograd
 import autograd.numpy as anp
@@ -41,19 +42,29 @@ def uses_kernel(function, *args):
 
 
 def normal(rng, *shape, scale=1.0):
-    return (scale * rng.standard_normal(shape)).astype(np.float32)
+    return np.asarray(scale * rng.standard_normal(shape), np.float32)
+
+
+def draw_cell(rng, form, features, hidden, biases, extra_shapes=(), **options):
+    """`form` is a key of `CELLS`, or a class. `extra_shapes` are those of further weights."""
+    make, gates = (CELLS[form], GATES[form]) if form in CELLS else (form, form.num_gates)
+    extra_shapes, columns = dict(extra_shapes), gates * hidden
+    width = extra_shapes.get("w_proj", [hidden])[-1]
+    weights = {
+        "w_x": normal(rng, features, columns, scale=features**-0.5),
+        "w_h": normal(rng, width, columns, scale=0.7 * width**-0.5),
+    } | {name: normal(rng, columns, scale=0.5) for name in biases}
+    for name, shape in extra_shapes.items():
+        weights[name] = normal(rng, *shape, scale=0.4)
+    cell = make(**weights, **options)
+    carry = cell.carry_features
+    return cell, weights, tuple(carry) if isinstance(carry, tuple) else carry, width
 
 
 def draw_layer(rng, form, features, hidden, biases, **options):
     """Returns a layer, its weights for the oracle, and the widths of its carry and its output."""
-    if isinstance(form, str):
-        columns = GATES[form] * hidden
-        weights = {
-            "w_x": normal(rng, features, columns, scale=features**-0.5),
-            "w_h": normal(rng, hidden, columns, scale=0.7 * hidden**-0.5),
-        } | {name: normal(rng, columns, scale=0.5) for name in biases}
-        carry = (hidden, hidden) if form == "lstm" else hidden
-        return CELLS[form](**weights, **options), weights, carry, hidden
+    if not isinstance(form, tuple):
+        return draw_cell(rng, form, features, hidden, biases, **options)
 
     name, *forms = form
     parts = []
@@ -72,7 +83,7 @@ def draw_layer(rng, form, features, hidden, biases, **options):
 class Case:
     """A batch-major problem with NaN and infinity wherever a step is not live."""
 
-    form: str | tuple
+    form: str | type | tuple
     batch: tuple = (5,)
     time: int = 7
     features: int = 3
@@ -138,8 +149,8 @@ class Case:
         operands = (self.layer, self.carry, self.inputs), (self.d_carry, self.d_outputs)
         return both_passes(*jax.tree.map(lambda array: array.astype(dtype), operands))
 
-    def expected(self, *, reverse=False, drop_states=False, **functions):
-        """The oracle's answer to `run`."""
+    def expected(self, *, reverse=False, drop_states=False, noise=None, **functions):
+        """The oracle's answer to `run`. `noise` has more of its arguments, for every row."""
         rows = list(np.ndindex(self.batch))
         carry, outputs = jax.tree.map(
             lambda array: np.zeros(array.shape), (self.carry, self.d_outputs)
@@ -160,7 +171,7 @@ class Case:
                     self.reset[row],
                     reverse=reverse,
                     drop_states=drop_states,
-                    **functions,
+                    **functions | jax.tree.map(operator.itemgetter(row), noise or {}),
                 )
                 for part, d_part, out in zip(
                     *map(jax.tree.leaves, (final, self.d_carry, carry)), strict=True
@@ -175,8 +186,9 @@ class Case:
         primals = jax.tree.map(np.float64, (weights, carries, self.inputs))
         d_weights, d_carries, d_inputs = autograd.grad(loss)(primals)
         # In the order of a cell's leaves.
+        names = ("w_x", "w_h", *self.biases, *self.cell_options.get("extra_shapes", ()))
         d_layer = jax.tree.map(
-            lambda cell: [cell[name] for name in ("w_x", "w_h", *self.biases)],
+            lambda cell: [cell[name] for name in names],
             weight_tree.unflatten(d_weights),
             is_leaf=lambda node: isinstance(node, dict),
         )

@@ -23,6 +23,16 @@ KEY = jax.random.key(0)
         (jaxrnn.GRUCell, {}, {"w_x": (3, 15), "w_h": (5, 15), "b_x": (15,), "b_h": (15,)}),
         (jaxrnn.GRUCell, {"reset_after": False}, {"w_x": (3, 15), "w_h": (5, 15), "b_x": (15,)}),
         (jaxrnn.GRUCell, {"use_bias": False}, {"w_x": (3, 15), "w_h": (5, 15)}),
+        (
+            jaxrnn.LSTMCell,
+            {"peephole": True, "proj_features": 2},
+            {"w_x": (3, 20), "w_h": (2, 20), "b_x": (20,), "peephole": (3, 5), "w_proj": (5, 2)},
+        ),
+        (
+            jaxrnn.LSTMCell,
+            {"peephole": False, "w_proj": np.ones((5, 7))},
+            {"w_x": (3, 20), "w_h": (7, 20), "b_x": (20,), "w_proj": (5, 7)},
+        ),
         (jaxrnn.ElmanCell, {}, {"w_x": (3, 5), "w_h": (5, 5), "b_x": (5,)}),
     ],
 )

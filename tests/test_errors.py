@@ -1,6 +1,7 @@
 """Likely mistakes, and the words that each gets."""
 
 import collections
+import dataclasses
 import functools
 
 import jax
@@ -14,6 +15,7 @@ KEY = jax.random.key(0)
 GRU, TOP = GRUCell(np.ones((3, 12)), np.ones((4, 12))), GRUCell(np.ones((4, 12)), np.ones((4, 12)))
 LSTM = LSTMCell(np.ones((3, 16)), np.ones((4, 16)))
 X, H = np.ones((2, 5, 3), np.float32), np.ones((2, 4), np.float32)
+lstm = functools.partial(dataclasses.replace, LSTM)
 SwappedCarry = collections.namedtuple("SwappedCarry", "h c")
 
 VALUE_ERRORS = [
@@ -25,6 +27,19 @@ VALUE_ERRORS = [
     (lambda: GRUCell(np.ones(12), GRU.w_h), "`w_x` must be a matrix"),
     (lambda: ElmanCell(np.ones((3, 0)), np.ones((0, 0))), "`w_x` must be a matrix"),
     (lambda: GRUCell.init(KEY, 3, 0), "`hidden_features` must be at least 1"),
+    (lambda: lstm(peephole=np.ones(12)), r"`peephole` .* \(3, 4\), got \(12,\). Stack the rows"),
+    (lambda: lstm(w_proj=np.ones((4, 2))), r"`w_proj` .* \(4, 4\), got \(4, 2\)"),
+    (lambda: lstm(w_h=np.ones((2, 16)), w_proj=np.ones((2, 4))), "pass `w_proj.T`"),
+    (lambda: lstm(w_h=np.ones((16, 2)), w_proj=np.ones((4, 2))), "pass `w_h.T`"),
+    (lambda: LSTMCell.init(KEY, 3, 4, proj_features=0), "`proj_features` must be at least 1"),
+    (lambda: lstm(cell_clip=-1), "`cell_clip` must be positive, or None"),
+    (lambda: lstm(cell_clip=0), "`cell_clip` must be positive, or None"),
+    (lambda: lstm(forget_bias=np.nan), "`forget_bias` must be finite"),
+    (lambda: lstm(recurrent_dropout=1), r"`recurrent_dropout` .* \[0, 1\), got 1"),
+    (lambda: lstm(zoneout=(0.1, 1.5)), r"`zoneout` .* \[0, 1\], got \(0.1, 1.5\)"),
+    (lambda: GRUCell.init(KEY, 3, 4, zoneout=(0.1, 0.2)), "one for each of the carry's 1 array"),
+    (lambda: scan(Reversed(lstm(zoneout=0.1)), X), "`LSTMCell` with `zoneout=0.1`.* a `key`"),
+    (lambda: step(lstm(recurrent_dropout=0.1), None, X), "`recurrent_dropout=0.1`.* a `key`"),
     (lambda: Stack([]), "at least one layer"),
     (lambda: Stack([GRU, GRU]), r"`layers\[1\]` must take the 4 features .* it takes 3"),
     (lambda: Stack([GRU, TOP], dropout=1.5), r"`dropout` .* \[0, 1\), got 1.5"),
@@ -59,6 +74,10 @@ TYPE_ERRORS = [
     (lambda: GRUCell.init(KEY, 3.0, 4), "`in_features` must be an integer"),
     (lambda: GRUCell.init(KEY, 3, 4, param_dtype=int), "`param_dtype` must be floating"),
     (lambda: GRUCell.init(0, 3, 4), r"`key` must be a JAX random key"),
+    (lambda: lstm(peephole=True), "`peephole` is a weight.*`init`"),
+    (lambda: lstm(forget_bias=np.ones(4)), "`forget_bias` must be one number"),
+    (lambda: lstm(zoneout="0.1"), "`zoneout` must be one number"),
+    (lambda: jax.jit(lambda p: lstm(zoneout=p))(0.1), "`zoneout` must be known when"),
     (lambda: Stack(GRU), "list of layers"),
     (lambda: Reversed(GRUCell), "`layer` must be a jaxrnn cell"),
     (lambda: scan(X, GRU), "`layer` must be a jaxrnn cell"),
@@ -86,8 +105,8 @@ def test_a_kernel_that_cannot_run_says_why():
 
     with refused("float32 inputs, not bfloat16"):
         scan(GRU, X.astype(jnp.bfloat16), implementation="kernel")
-    with refused("uses `sin`"):
-        scan(GRUCell(GRU.w_x, GRU.w_h, gate_fn=jnp.sin), X, implementation="kernel")
+    with refused("uses `lgamma`"):
+        scan(GRUCell(GRU.w_x, GRU.w_h, gate_fn=jax.lax.lgamma), X, implementation="kernel")
     with refused("BF16_BF16_F32"), jax.default_matmul_precision("BF16_BF16_F32"):
         scan(GRU, X, implementation="kernel")
     insisting = jax.jit(lambda x: scan(GRU, x, implementation="kernel"))
@@ -98,15 +117,3 @@ def test_a_kernel_that_cannot_run_says_why():
     with refused("closes over a traced value"):
         cell = functools.partial(GRUCell, GRU.w_x, GRU.w_h)
         jax.jit(lambda k: scan(cell(gate_fn=lambda a: k * a), X, implementation="kernel"))(0.5)
-
-
-def test_a_weight_that_the_backward_misses_is_an_error():
-    class Scaled(ElmanCell):
-        gain: float = 2.0
-
-        def forward(self, weights, carry, from_x):
-            return super().forward(weights, carry, (self.gain * from_x[0],))
-
-    cell = Scaled(np.ones((3, 4)), np.ones((4, 4)))
-    with pytest.raises(NotImplementedError, match=r"Scaled has weights .* no gradient"):
-        jax.grad(lambda cell: scan(cell, X)[1].sum())(cell)

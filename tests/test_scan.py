@@ -66,9 +66,9 @@ def test_other_activations(form, implementation):
 @pytest.mark.parametrize(
     ("function", "reference"),
     [
-        (jnp.sin, anp.sin),
+        (lambda a: jnp.tanh(a[::-1]), lambda a: anp.tanh(a[::-1])),
         (jax.nn.softmax, lambda a: anp.exp(a) / anp.sum(anp.exp(a))),
-        (lambda a: (a > 0).astype(a.dtype) * a, lambda a: anp.maximum(a, 0)),
+        (lambda a: (a > 0).astype(int) * a, lambda a: anp.maximum(a, 0)),
     ],
 )
 def test_activation_without_vector_code_runs_on_the_scan(function, reference):

@@ -1,8 +1,7 @@
-"""What every cell has, and the protocol between a cell and the engines that run it."""
+"""What every cell has: weights, options, and the checks of both."""
 
 import abc
-import pkgutil
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,67 +10,23 @@ from jax.nn import initializers
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
+from jaxrnn import checks
 from jaxrnn.cells.activations import Activation
-from jaxrnn.checks import check_key, positive_int
-from jaxrnn.pytree import Pytree, option
+from jaxrnn.cells.protocol import Carry, Gates, Product, Weights
+from jaxrnn.pytree import Pytree, field_names, option
 
-Carry = Any
-"""A pytree of arrays, each `[*batch, width]`."""
-
-Gates = tuple[Array, ...]
-"""One array per block of a product's columns. Never joined, so engines choose their layout."""
+Shapes = dict[str, tuple[int, ...]]
 
 _LECUN_NORMAL = initializers.lecun_normal()
 _ORTHOGONAL = initializers.orthogonal()
 
 
-class Product(NamedTuple):
-    """Names the product `value @ weight + bias`, for some blocks of the weight's columns.
-
-    Attributes:
-        weight: The name of the cell's matrix.
-        bias: The name of the cell's bias, which may hold `None`.
-        blocks: The blocks that take part.
-        of: How many blocks of equal width the matrix has.
-    """
-
-    weight: str
-    bias: str
-    blocks: range
-    of: int
-
-    def block_width(self, cell: "Cell") -> int:
-        """The number of columns in one block."""
-        return getattr(cell, self.weight).shape[-1] // self.of
-
-    def columns(self, cell: "Cell") -> slice:
-        """The columns of the weight and of the bias that take part."""
-        width = self.block_width(cell)
-        return slice(self.blocks.start * width, self.blocks.stop * width)
-
-    def parameters(self, cell: "Cell") -> tuple[Array, Array | None]:
-        """The weight and the bias, cut to those columns."""
-        weight, bias = getattr(cell, self.weight), getattr(cell, self.bias)
-        columns = self.columns(cell)
-        return weight[:, columns], None if bias is None else bias[columns]
-
-
-class Weights(Protocol):
-    """How a cell reaches its weights. The engine provides this, and so owns every product."""
-
-    def dot(self, product: Product, value: Array) -> Gates:
-        """Returns `value @ weight + bias`."""
-        ...
-
-    def dot_t(self, product: Product, value: Array, d_result: Gates) -> Array:
-        """The backward of `dot`: returns `d_value`, and notes the gradients of weight and bias."""
-        ...
-
-
 class Cell(Pytree, abc.ABC):
     """A recurrent cell: an immutable pytree whose leaves are its weights.
 
-    The methods that engines call (`forward`, `backward`, `carry_features`) are provisional.
+    For a cell of your own, subclass this, set `num_gates` and write `forward`. Each further field
+    is a weight, unless it is declared with `jaxrnn.option`. What a subclass overrides (`forward`,
+    `backward`, `carry_features`, `out_features`) is provisional.
 
     Attributes:
         w_x: Input weights, one block of columns per gate.
@@ -79,6 +34,22 @@ class Cell(Pytree, abc.ABC):
         b_x: Bias of the input product, or `None`.
         b_h: Bias of the recurrent product, or `None`.
         activation_fn: Any elementwise function.
+        recurrent_dropout: The rate of dropout on what is multiplied by `w_h`. Each row has one
+            mask for the whole call.
+        zoneout: The probability that a value of the carry keeps its old value in a step: one
+            number, or one for each array of the carry. A deterministic call mixes old and new in
+            that proportion. An output that is part of the carry is the part after zoneout.
+
+    Examples:
+        >>> import jaxrnn
+        >>> class Leaky(jaxrnn.Cell):
+        ...     num_gates = 1
+        ...     def forward(self, weights, carry, from_x):
+        ...         (x,), (h,) = from_x, weights.dot(self.recurrent_product, carry)
+        ...         carry = 0.5 * carry + jax.nn.relu(x + h)
+        ...         return carry, carry
+        >>> jaxrnn.scan(Leaky([[1.0]], [[0.0]]), [[4.0], [1.0]])[1].tolist()
+        [[4.0], [3.0]]
     """
 
     num_gates: ClassVar[int]
@@ -88,25 +59,21 @@ class Cell(Pytree, abc.ABC):
     b_x: Float[Array, " gates*hidden"] | None = None
     b_h: Float[Array, " gates*hidden"] | None = None
     activation_fn: Activation = option(default=jnp.tanh)
+    recurrent_dropout: float = option(default=0.0)
+    zoneout: float | tuple[float, ...] = option(default=0.0)
 
     def __post_init__(self) -> None:
-        for name in ("w_x", "w_h", "b_x", "b_h"):
+        for name in field_names(self, static=False):
             if (value := getattr(self, name)) is not None:
-                weight = jnp.asarray(value)
-                if not jnp.issubdtype(weight.dtype, jnp.inexact):
-                    weight = weight.astype(jnp.float32)
-                vars(self)[name] = weight
+                vars(self)[name] = _as_weight(name, value)
+        for name, value in vars(self).items():
+            if name.endswith("_fn"):
+                checks.check_function(name, value)
         self.check()
-
-    # JAX's own functions neither pickle nor survive `deepcopy` as themselves, so they go by name.
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: _public_name(value) or value for name, value in vars(self).items()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for name, value in state.items():
-            by_name = name.endswith("_fn") and isinstance(value, str)
-            vars(self)[name] = pkgutil.resolve_name(value) if by_name else value
+        vars(self).update(
+            recurrent_dropout=checks.dropout_rate("recurrent_dropout", self.recurrent_dropout),
+            zoneout=_as_zoneout(self.zoneout, len(jax.tree.leaves(self.carry_features))),
+        )
 
     @classmethod
     def init(
@@ -128,36 +95,49 @@ class Cell(Pytree, abc.ABC):
             key: A JAX random key.
             in_features: Width of an input frame.
             hidden_features: Width of the state.
-            kernel_init: Draws `w_x`, as one matrix.
-            recurrent_kernel_init: Draws `w_h`, one square block per gate.
+            kernel_init: Draws `w_x`, and any other matrix but `w_h`, in one piece.
+            recurrent_kernel_init: Draws `w_h`, one block per gate.
             bias_init: Draws the biases.
             use_bias: Whether the cell has `b_x`, and `b_h` where it adds something to `b_x`.
             param_dtype: The dtype of the weights.
-            **options: The cell's options, such as `activation_fn`.
+            **options: The cell's options, such as `activation_fn`, and any weight to take as given.
         """
-        check_key(key)
-        features = positive_int("in_features", in_features)
-        hidden = positive_int("hidden_features", hidden_features)
-        if not jnp.issubdtype(param_dtype, jnp.floating):
-            raise TypeError(f"`param_dtype` must be floating, got {jnp.dtype(param_dtype)}.")
-        columns = cls.num_gates * hidden
+        cls._check_class()
+        checks.check_key(key)
+        checks.check_floating_dtype("param_dtype", param_dtype)
+        features = checks.positive_int("in_features", in_features)
+        hidden = checks.positive_int("hidden_features", hidden_features)
+        shapes, given = cls._weights_to_draw(features, hidden, options)
         dtype = jnp.promote_types(param_dtype, jnp.float32)  # QR has no 16-bit form.
         key_w_x, key_b_x, key_b_h, *gate_keys = jax.random.split(key, 3 + cls.num_gates)
 
-        blocks = [recurrent_kernel_init(k, (hidden, hidden), dtype) for k in gate_keys]
-        weights = {
-            "w_x": kernel_init(key_w_x, (features, columns), dtype),
-            "w_h": jnp.concatenate(blocks, axis=1),
-        }
-        if use_bias:
-            weights["b_x"] = bias_init(key_b_x, (columns,), dtype)
-        if use_bias and cls._needs_recurrent_bias(options):
-            weights["b_h"] = bias_init(key_b_h, (columns,), dtype)
-        return cls(**{name: w.astype(param_dtype) for name, w in weights.items()}, **options)
+        weights = {}
+        for index, (name, shape) in enumerate(shapes.items()):
+            if name == "w_h":
+                blocks = [recurrent_kernel_init(k, (shape[0], hidden), dtype) for k in gate_keys]
+                weights[name] = jnp.concatenate(blocks, axis=1)
+            elif name not in ("b_x", "b_h"):
+                own_key = key_w_x if name == "w_x" else jax.random.fold_in(key_w_x, index)
+                weights[name] = kernel_init(own_key, shape, dtype)
+            elif use_bias:
+                weights[name] = bias_init(key_b_x if name == "b_x" else key_b_h, shape, dtype)
+        cell = cls(**weights | given)
+        return jax.tree.map(lambda weight: weight.astype(param_dtype), cell)
 
     @classmethod
-    def _needs_recurrent_bias(cls, options: dict[str, Any]) -> bool:
-        return False
+    def _weights_to_draw(
+        cls, features: int, hidden: int, options: dict[str, Any]
+    ) -> tuple[Shapes, dict[str, Any]]:
+        """The shapes that `init` draws, and the constructor's other arguments."""
+        columns = cls.num_gates * hidden
+        shapes = {"w_x": (features, columns), "w_h": (hidden, columns), "b_x": (columns,)}
+        if not cls._has_recurrent_weights():
+            del shapes["w_h"]
+        return shapes, options
+
+    @classmethod
+    def _has_recurrent_weights(cls) -> bool:
+        return getattr(cls, "w_h", ...) is not None  # A subclass may declare `w_h: None = None`.
 
     @property
     def in_features(self) -> int:
@@ -167,7 +147,7 @@ class Cell(Pytree, abc.ABC):
     @property
     def hidden_features(self) -> int:
         """Width of one gate."""
-        return self.w_h.shape[-1] // self.num_gates
+        return self.w_x.shape[-1] // self.num_gates
 
     @property
     def out_features(self) -> int:
@@ -184,53 +164,80 @@ class Cell(Pytree, abc.ABC):
         """`x @ w_x + b_x`. It needs no carry, so engines compute it for many steps at once."""
         return Product("w_x", "b_x", range(self.num_gates), of=self.num_gates)
 
-    @abc.abstractmethod
-    def forward(self, weights: Weights, carry: Carry, from_x: Gates) -> tuple[Carry, Array, Any]:
-        """Advances one step, given the input product. Returns `(carry, output, residuals)`."""
+    @property
+    def recurrent_product(self) -> Product:
+        """`h @ w_h + b_h`."""
+        return Product("w_h", "b_h", range(self.num_gates), of=self.num_gates)
 
     @abc.abstractmethod
+    def forward(self, weights: Weights, carry: Carry, from_x: Gates) -> tuple[Any, ...]:
+        """Advances one row by one step, given the input product. No array has a batch axis.
+
+        Returns:
+            `(carry, output)`, and then the residuals if the class has a `backward`.
+        """
+
     def backward(
         self, weights: Weights, residuals: Any, d_carry: Carry, d_output: Array
     ) -> tuple[Carry, Gates]:
-        """Pulls cotangents back through `forward`. Returns `(d_carry, d_from_x)`."""
+        """Pulls cotangents back through `forward`. Returns `(d_carry, d_from_x)`.
+
+        A class that writes a `forward` and not this gets `jax.vjp` of its `forward`.
+        """
+        raise NotImplementedError
 
     def check(self) -> None:
-        """Raises unless the weights fit one another and the options make sense."""
-        for name, value in vars(self).items():
-            if name.endswith("_fn") and not callable(value):
-                raise TypeError(f"`{name}` must be a function such as `jnp.tanh`, got {value!r}.")
-        for name in ("w_x", "w_h"):
-            if jnp.ndim(getattr(self, name)) != 2 or not jnp.size(getattr(self, name)):
+        """Raises unless the weights fit one another."""
+        self._check_class()
+        for name in ("w_x", "w_h") if self._has_recurrent_weights() else ("w_x",):
+            if len(shape := getattr(getattr(self, name), "shape", ())) != 2 or 0 in shape:
                 raise ValueError(
-                    f"`{name}` must be a matrix, got shape {jnp.shape(getattr(self, name))}. Join "
-                    "the gates along axis 1; run a stack of cells with `jax.vmap`."
+                    f"`{name}` must be a matrix, got shape {shape}. Join the gates along axis 1; "
+                    "run a stack of cells with `jax.vmap`."
                 )
+        self._check_shapes()
 
-        hidden, gates = min(self.w_h.shape), self.num_gates
-        columns = gates * hidden
-        self._check_weight("w_h", f"(hidden, {gates}*hidden)", (hidden, columns))
-        self._check_weight("w_x", f"(features, {gates}*hidden)", (self.in_features, columns))
-        self._check_weight("b_x", f"({gates}*hidden,)", (columns,))
-        self._check_weight("b_h", f"({gates}*hidden,)", (columns,))
+    @classmethod
+    def _check_class(cls) -> None:
+        if not hasattr(cls, "num_gates"):
+            raise TypeError(
+                f"{cls.__name__} must set `num_gates`, the number of blocks of columns in `w_x`."
+            )
 
-    def _check_weight(self, name: str, layout: str, expected: tuple[int, ...]) -> None:
-        weight = getattr(self, name)
-        if weight is None:
-            return
-        if not jnp.issubdtype(weight.dtype, jnp.floating):
-            raise TypeError(f"`{name}` must be real and floating, got {weight.dtype}.")
-        if weight.shape == expected:
-            return
-        if weight.ndim == len(expected) == 2 and weight.shape[0] == expected[1]:
-            fix = f"This looks like PyTorch's layout: pass `{name}.T`."
-        else:
-            fix = f"{type(self).__name__} joins {self.num_gates} gate(s) along the last axis."
-        raise ValueError(
-            f"`{name}` must have shape {layout} = {expected}, got {weight.shape}. {fix}"
+    def _check_shapes(self) -> None:
+        hidden = self.hidden_features if self.w_h is None else min(self.w_h.shape)
+        self._check_gate_weights("hidden", hidden, hidden)
+
+    def _check_gate_weights(self, rows_name: str, rows: int, hidden: int) -> None:
+        gates, columns = f"{self.num_gates}*hidden", self.num_gates * hidden
+        fix = f"{type(self).__name__} joins {self.num_gates} gate(s) along the last axis."
+        checks.check_shape("w_h", self.w_h, f"({rows_name}, {gates})", (rows, columns), fix)
+        checks.check_shape(
+            "w_x", self.w_x, f"(features, {gates})", (self.in_features, columns), fix
         )
+        checks.check_shape("b_x", self.b_x, f"({gates},)", (columns,), fix)
+        checks.check_shape("b_h", self.b_h, f"({gates},)", (columns,), fix)
 
 
-def _public_name(value: Any) -> str | None:
-    name = getattr(value, "__name__", "")
-    homes = [module for module in (jax.nn, jnp) if name and getattr(module, name, None) is value]
-    return f"{homes[0].__name__}:{name}" if homes else None
+def _as_weight(name: str, value: Any) -> Array:
+    if isinstance(value, bool | str) or callable(value):
+        raise TypeError(
+            f"`{name}` is a weight, so it must be an array, got {value!r}. Make fresh weights with "
+            "`init`; in a cell of your own, declare a setting with `jaxrnn.option(default=...)`."
+        )
+    return checks.as_floats(name, value)
+
+
+def _as_zoneout(value: Any, arrays: int) -> float | tuple[float, ...]:
+    several = isinstance(value, tuple | list) or getattr(value, "ndim", 0) > 0
+    rates = tuple(checks.finite_number("zoneout", rate) for rate in (value if several else [value]))
+    if several and len(rates) != arrays:
+        raise ValueError(
+            f"`zoneout` must be one number, or one for each of the carry's {arrays} array(s), got "
+            f"{value!r}."
+        )
+    if not all(0 <= rate <= 1 for rate in rates):
+        raise ValueError(
+            f"`zoneout` is the probability of keeping an old value, in [0, 1], got {value!r}."
+        )
+    return rates if several else rates[0]

@@ -5,9 +5,8 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxrnn.cells.activations import activate, recall
-from jaxrnn.cells.base import Cell, Gates, Product, Weights
-
-RECURRENT = Product("w_h", "b_h", range(1), of=1)
+from jaxrnn.cells.base import Cell
+from jaxrnn.cells.protocol import Gates, Weights
 
 
 class ElmanResiduals(NamedTuple):
@@ -37,7 +36,7 @@ class ElmanCell(Cell):
     def forward(
         self, weights: Weights, carry: Array, from_x: Gates
     ) -> tuple[Array, Array, ElmanResiduals]:
-        (x_h,), (h_h,) = from_x, weights.dot(RECURRENT, carry)
+        (x_h,), (h_h,) = from_x, weights.dot(self.recurrent_product, carry)
         h_next, saved = activate(self.activation_fn, x_h + h_h)
         return h_next, h_next, ElmanResiduals(carry, saved)
 
@@ -46,4 +45,4 @@ class ElmanCell(Cell):
     ) -> tuple[Array, Gates]:
         _, back_h = recall(self.activation_fn, residuals.h_next)
         d_gates = (back_h(d_carry + d_output),)
-        return weights.dot_t(RECURRENT, residuals.h, d_gates), d_gates
+        return weights.dot_t(self.recurrent_product, residuals.h, d_gates), d_gates

@@ -6,7 +6,8 @@ import jax
 from jax import Array
 
 from jaxrnn.cells.activations import Activation, activate, recall
-from jaxrnn.cells.base import Cell, Gates, Product, Weights
+from jaxrnn.cells.base import Cell, Shapes
+from jaxrnn.cells.protocol import Gates, Product, Weights
 from jaxrnn.pytree import option
 
 RECURRENT = Product("w_h", "b_h", range(3), of=3)
@@ -53,10 +54,6 @@ class GRUCell(Cell):
     reset_after: bool = option(default=True)
     gate_fn: Activation = option(default=jax.nn.sigmoid)
 
-    @classmethod
-    def _needs_recurrent_bias(cls, options: dict[str, Any]) -> bool:
-        return options.get("reset_after", cls.reset_after)  # r scales b_hn, but not b_xn.
-
     def forward(
         self, weights: Weights, carry: Array, from_x: Gates
     ) -> tuple[Array, Array, GRUResiduals]:
@@ -66,29 +63,50 @@ class GRUCell(Cell):
         else:
             (h_r, h_z), h_n = weights.dot(RECURRENT_RZ, h), None
         r, saved_r = activate(self.gate_fn, x_r + h_r)
-        z, saved_z = activate(self.gate_fn, x_z + h_z)
         (recalled,) = weights.dot(RECURRENT_N, r * h) if h_n is None else (r * h_n,)
-        n, saved_n = activate(self.activation_fn, x_n + recalled)
-        h_next = z * h + (1 - z) * n
+        h_next, saved_z, saved_n = self.blend(h, x_z + h_z, x_n + recalled)
         return h_next, h_next, GRUResiduals(h, saved_r, saved_z, saved_n, h_n)
 
     def backward(
-        self, weights: Weights, residuals: GRUResiduals, d_carry: Array, d_output: Array
+        self,
+        weights: Weights,
+        residuals: GRUResiduals,
+        d_carry: Array,
+        d_output: Array,
+        d_gates: tuple[Any, Any, Any] = (0, 0, 0),
     ) -> tuple[Array, Gates]:
-        h, h_n = residuals.h, residuals.h_n
-        r, back_r = recall(self.gate_fn, residuals.r)
-        z, back_z = recall(self.gate_fn, residuals.z)
-        n, back_n = recall(self.activation_fn, residuals.n)
-
-        d_h_next = d_carry + d_output
-        d_h = d_h_next * z
-        d_pre_n = back_n(d_h_next * (1 - z))
-        d_pre_z = back_z(d_h_next * (h - n))
+        """`d_gates` are cotangents of r, z and n, for a caller that makes those results too."""
+        (h, saved_r, saved_z, saved_n, h_n), (d_r, d_z, d_n) = residuals, d_gates
+        r, back_r = recall(self.gate_fn, saved_r)
+        d_h, d_a_z, d_a_n = self.blend_backward(h, saved_z, saved_n, d_carry + d_output, d_z, d_n)
         if h_n is not None:
-            d_pre_r = back_r(d_pre_n * h_n)
-            d_h += weights.dot_t(RECURRENT, h, (d_pre_r, d_pre_z, d_pre_n * r))
+            d_a_r = back_r(d_a_n * h_n + d_r)
+            d_h += weights.dot_t(RECURRENT, h, (d_a_r, d_a_z, d_a_n * r))
         else:
-            d_rh = weights.dot_t(RECURRENT_N, r * h, (d_pre_n,))
-            d_pre_r = back_r(d_rh * h)
-            d_h += d_rh * r + weights.dot_t(RECURRENT_RZ, h, (d_pre_r, d_pre_z))
-        return d_h, (d_pre_r, d_pre_z, d_pre_n)
+            d_rh = weights.dot_t(RECURRENT_N, r * h, (d_a_n,))
+            d_a_r = back_r(d_rh * h + d_r)
+            d_h += d_rh * r + weights.dot_t(RECURRENT_RZ, h, (d_a_r, d_a_z))
+        return d_h, (d_a_r, d_a_z, d_a_n)
+
+    def blend(self, h: Array, a_z: Array, a_n: Array) -> tuple[Array, Array, Array]:
+        """The step from the arguments of z and n on. Returns h′, and what to save of z and n."""
+        z, saved_z = activate(self.gate_fn, a_z)
+        n, saved_n = activate(self.activation_fn, a_n)
+        return z * h + (1 - z) * n, saved_z, saved_n
+
+    def blend_backward(
+        self, h: Array, saved_z: Array, saved_n: Array, d_h_next: Array, d_z: Any = 0, d_n: Any = 0
+    ) -> tuple[Array, Array, Array]:
+        """Returns the cotangents of the arguments of `blend`."""
+        z, back_z = recall(self.gate_fn, saved_z)
+        n, back_n = recall(self.activation_fn, saved_n)
+        return d_h_next * z, back_z(d_h_next * (h - n) + d_z), back_n(d_h_next * (1 - z) + d_n)
+
+    @classmethod
+    def _weights_to_draw(
+        cls, features: int, hidden: int, options: dict[str, Any]
+    ) -> tuple[Shapes, dict[str, Any]]:
+        shapes, given = super()._weights_to_draw(features, hidden, options)
+        if options.get("reset_after", cls.reset_after):  # r scales b_hn, but not b_xn.
+            shapes["b_h"] = shapes["b_x"]
+        return shapes, given

@@ -10,15 +10,15 @@ One engine's forward can meet another's backward, so residuals have one layout: 
 the cell saves, each array `[time, *batch, width]`, and finite at steps that are not live.
 """
 
-import copy
+import functools
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrnn.cells import Cell, Product
+from jaxrnn.cells import Cell, Noise, Product
 
 Implementation = Literal["auto", "kernel", "xla", "autodiff"]
 
@@ -37,16 +37,18 @@ class Settings(NamedTuple):
 
 
 class Flags(NamedTuple):
-    """Booleans shaped like the inputs without their last axis.
+    """Booleans that begin with the axes of the inputs' steps and rows.
 
     Attributes:
         live: The steps to run. `None` means all.
         reset: The steps `t` for which the carry is zeroed between `t - 1` and `t`. So a walk up
             the time axis zeroes it before step `t`, and a walk down after. `None` means none.
+        noise: The cell's masks, which have one more axis.
     """
 
     live: Array | None
     reset: Array | None
+    noise: Noise = Noise()
 
 
 class Unsupported(Exception):
@@ -64,8 +66,8 @@ class ProductGradient(NamedTuple):
     """The gradients of the columns that one product uses, summed over all steps and rows."""
 
     product: Product
-    d_weight: Array
-    d_bias: Array | None
+    d_weight: Any
+    d_bias: Any  # `None` if it has no bias.
 
 
 def carry_dtype(inputs: Array) -> jnp.dtype:
@@ -73,22 +75,25 @@ def carry_dtype(inputs: Array) -> jnp.dtype:
     return jnp.dtype(jnp.float64 if inputs.dtype == jnp.float64 else jnp.float32)
 
 
-def cell_gradient(cell: Cell, gradients: Iterable[ProductGradient]) -> Cell:
-    """Gathers the gradients of a cell's products into a cell of gradients."""
-    totals: dict[str, Array] = {}
-    for product, d_weight, d_bias in gradients:
+def cell_gradient(
+    cell: Cell, products: Iterable[ProductGradient], attributes: Iterable[tuple[str, Array]]
+) -> Cell:
+    """Gathers gradients into a cell of them. A weight that nothing uses gets zeros."""
+    terms = list(attributes)
+    for product, d_weight, d_bias in products:
         columns = product.columns(cell)
         for name, part in [(product.weight, d_weight), (product.bias, d_bias)]:
-            if part is not None:
-                primal = getattr(cell, name)
-                margins = (columns.start, primal.shape[-1] - columns.stop)
-                whole = jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [margins])
-                totals[name] = totals[name] + whole if name in totals else whole
-    if len(totals) != len(jax.tree.leaves(cell)):
-        raise NotImplementedError(
-            f"{type(cell).__name__} has weights that its `backward` gives no gradient: it reaches "
-            f'only {sorted(totals)}. Use `implementation="autodiff"`.'
-        )
-    d_cell = copy.copy(cell)
-    vars(d_cell).update(totals)
-    return d_cell
+            if name is not None and part is not None:
+                margins = (columns.start, getattr(cell, name).shape[-1] - columns.stop)
+                terms.append((name, jnp.pad(part, [(0, 0)] * (part.ndim - 1) + [margins])))
+
+    def total(path: Any, weight: Array) -> Array:
+        parts = [part for name, part in terms if name == path[0].name]
+        return functools.reduce(jnp.add, parts) if parts else jnp.zeros_like(weight)
+
+    return jax.tree.map_with_path(total, cell)
+
+
+def is_small(weight: Array, cell: Cell) -> bool:
+    """Whether each step of each row can afford a gradient of this weight of its own."""
+    return weight.size <= 16 * cell.hidden_features

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxrnn.cells import Carry, Cell
+from jaxrnn.cells import Carry, Cell, usage
 from jaxrnn.engines import sharding, xla
-from jaxrnn.engines.common import Flags, Settings, Unsupported, carry_dtype
+from jaxrnn.engines.common import Flags, Settings, Unsupported, carry_dtype, is_small
 from jaxrnn.engines.primitive import BatchAxes, Op
 
 # The first batch axis of each kind of operand.
@@ -29,11 +29,16 @@ def run(
     cell, carry = jax.tree.map(lambda array: array.astype(carry_dtype(inputs)), (cell, carry))
     operands = sharding.split_by_rows(cell, carry, inputs, flags, settings.time_axis(inputs))
     operands = sharding.vary_together(operands)
+    attributes = usage.inspect(cell).attributes
     if settings.implementation != "autodiff":
-        if not _forward(settings, save=False).hides_operands(*operands):
+        if large := [name for name in attributes if not is_small(getattr(cell, name), cell)]:
+            reason = f"`forward` reads the matrix `{large[0]}` without `weights.dot`"
+        elif _forward(settings, save=False).hides_operands(*operands):
+            reason = "the cell's math closes over a traced value"
+        else:
             return _run(settings, *operands)
         if settings.implementation == "kernel":
-            raise Unsupported("an activation closes over a traced value").for_caller()
+            raise Unsupported(reason).for_caller()
     return xla.forward(settings, *operands, save=False)[:2]
 
 

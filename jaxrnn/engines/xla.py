@@ -1,16 +1,27 @@
-"""The time loop as a `lax.scan`. This is the definition, which a kernel only makes faster."""
+"""The time loop as a `lax.scan`. This is the definition, which a kernel only makes faster.
 
+A row that is not live still goes through the cell's math, from zeros. That may give NaN, which
+would survive a zero cotangent, so every path from such a row to a gradient has a `where` on it.
+"""
+
+import operator
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn.cells import Carry, Cell, Gates, Product
+from jaxrnn.cells import Carry, Cell, Gates, Product, step
 from jaxrnn.engines import sharding
-from jaxrnn.engines.common import Flags, ProductGradient, Settings, carry_dtype, cell_gradient
+from jaxrnn.engines.common import (
+    Flags,
+    ProductGradient,
+    Settings,
+    carry_dtype,
+    cell_gradient,
+    is_small,
+)
 
 
 def forward(
@@ -19,17 +30,16 @@ def forward(
     """Returns the final carry, the outputs and, with `save`, the residuals."""
     time_axis = settings.time_axis(inputs)
     inputs, flags = _time_first((inputs, flags), time_axis)
-    weights = _Weights(cell, inputs, settings.precision)
+    products = _Products(cell, inputs, settings.precision)
 
-    def step(carry: Carry, x: Array) -> tuple[Carry, Any]:
-        next_carry, output, residuals = cell.forward(
-            weights, carry, weights.dot(cell.input_product, x)
-        )
-        chex.assert_trees_all_equal_shapes(next_carry, carry)
-        return next_carry, (output.astype(x.dtype), residuals if save else None)
+    def advance(carry: Carry, x: Array, flags: Flags) -> tuple[Carry, Any]:
+        weights = _RowWeights(products, flags.live)
+        read = jax.tree.map(lambda w: _guard(flags.live, w) if is_small(w, cell) else w, cell)
+        from_x = weights.dot(cell.input_product, x)
+        carry, output, residuals = step.forward(read, weights, flags.noise, carry, from_x)
+        return carry, (output.astype(x.dtype), residuals if save else None)
 
-    inputs = _where(flags.live, inputs)
-    carry, (outputs, residuals) = _walk(step, carry, inputs, flags, down=settings.reverse)
+    carry, (outputs, residuals) = _walk(advance, carry, inputs, flags, down=settings.reverse)
     return carry, jnp.moveaxis(_where(flags.live, outputs), 0, time_axis), residuals
 
 
@@ -50,56 +60,62 @@ def backward(
     """
     time_axis = settings.time_axis(inputs)
     inputs, flags, d_outputs = _time_first((inputs, flags, d_outputs), time_axis)
-    weights = _Weights(cell, inputs, settings.precision)
-    products: list[Product] = []  # Filled when `step` is traced.
+    products = _Products(cell, inputs, settings.precision)
+    used: list[Product] = []
+    names: list[str] = []  # Both are filled when `retreat` is traced.
 
-    def step(d_carry: Carry, saved: tuple[Any, Array]) -> tuple[Carry, Any]:
+    def retreat(d_carry: Carry, saved: tuple[Any, Array], flags: Flags) -> tuple[Carry, Any]:
         residuals, d_output = saved
-        noting = _Weights(cell, inputs, settings.precision)
-        d_carry, d_from_x = cell.backward(noting, residuals, d_carry, d_output)
-        products[:] = [product for product, _, _ in noting.noted]
-        # Often the recurrent product has the input product's cotangent: stack that once.
+        weights = _RowWeights(products, flags.live)
+        d_carry, d_from_x = step.backward(cell, weights, flags.noise, residuals, d_carry, d_output)
+        used[:] = [product for product, _, _ in weights.pulled_back]
+        names[:] = [name for name, _ in weights.gradients]
+        # Often the recurrent product has the input product's cotangents: stack those once.
         terms = [
-            (value, None if d_result is d_from_x else jnp.concatenate(d_result, -1))
-            for _, value, d_result in noting.noted
+            (value, None if _same(d_result, d_from_x) else jnp.concatenate(d_result))
+            for _, value, d_result in weights.pulled_back
         ]
-        return d_carry, (jnp.concatenate(d_from_x, -1), terms)
+        stacked = jnp.concatenate(d_from_x), terms, [d_weight for _, d_weight in weights.gradients]
+        return d_carry, _where(flags.live, stacked)
 
     d_outputs = _where(flags.live, d_outputs).astype(carry_dtype(inputs))
-    d_carry, (d_from_x, terms) = _walk(
-        step, d_carry, (residuals, d_outputs), flags, down=not settings.reverse
+    d_carry, (d_from_x, terms, d_attributes) = _walk(
+        retreat, d_carry, (residuals, d_outputs), flags, down=not settings.reverse
     )
 
-    gradients = [weights.gradient(cell.input_product, _where(flags.live, inputs), d_from_x)]
-    for product, (values, d_results) in zip(products, terms, strict=True):
+    gradients = [products.gradient(cell.input_product, _where(flags.live, inputs), d_from_x)]
+    for product, (values, d_results) in zip(used, terms, strict=True):
         gradients.append(
-            weights.gradient(product, values, d_from_x if d_results is None else d_results)
+            products.gradient(product, values, d_from_x if d_results is None else d_results)
         )
+    totals = [d_weight.sum(range(inputs.ndim - 1)) for d_weight in d_attributes]
     d_inputs = None
     if input_gradient:
-        d_inputs = _where(flags.live, weights.pull_back(cell.input_product, d_from_x))
+        d_inputs = _where(flags.live, products.pull_back(cell.input_product, d_from_x))
         d_inputs = jnp.moveaxis(d_inputs.astype(inputs.dtype), 0, time_axis)
-    return cell_gradient(cell, gradients), d_carry, d_inputs
+    return cell_gradient(cell, gradients, zip(names, totals, strict=True)), d_carry, d_inputs
 
 
 def _walk(
-    step: Callable[[Carry, Any], tuple[Carry, Any]],
+    step_row: Callable[[Carry, Any, Flags], tuple[Carry, Any]],
     carry: Carry,
     sequences: Any,
     flags: Flags,
     *,
     down: bool,
 ) -> tuple[Carry, Any]:
-    """Scans `step` up or down the time axis. Both passes obey the flags through this one rule."""
+    """Scans every row up or down the time axis. Both passes obey the flags by this one rule."""
+    step_rows = step_row
+    for _ in jax.tree.leaves(carry)[0].shape[:-1]:
+        step_rows = jax.vmap(step_rows)
 
     def masked_step(carry: Carry, at_t: tuple[Any, Flags]) -> tuple[Carry, Any]:
-        frame, (live, reset) = at_t
-        keep = None if reset is None else ~reset
+        frame, flags = at_t
+        keep = None if flags.reset is None else ~flags.reset
         if not down:
             carry = _where(keep, carry)
-        # Rows that are not live step from zeros. A NaN there would survive a zero cotangent.
-        stepped, results = step(_where(live, carry), frame)
-        carry = _where(live, stepped, carry)
+        stepped, results = step_rows(_where(flags.live, carry), frame, flags)
+        carry = _where(flags.live, stepped, carry)
         return _where(keep, carry) if down else carry, results
 
     return lax.scan(masked_step, carry, (sequences, flags), reverse=down)
@@ -109,55 +125,77 @@ def _where(flag: Array | None, values: Any, others: Any = None) -> Any:
     """Takes the rows of `values` where `flag` is true or `None`, and `others` or zero elsewhere."""
     if flag is None:
         return values
-    if others is None:
-        return jax.tree.map(lambda value: jnp.where(flag[..., None], value, 0), values)
-    return jax.tree.map(lambda *pair: jnp.where(flag[..., None], *pair), values, others)
+
+    def choose(value: Array, other: Any = 0) -> Array:
+        return jnp.where(jnp.expand_dims(flag, range(flag.ndim, value.ndim)), value, other)
+
+    return jax.tree.map(choose, values, *([] if others is None else [others]))
+
+
+def _guard(live: Array | None, value: Array) -> Array:
+    """`value` itself, but no derivative passes in a row that is not live."""
+    return _where(live, value, lax.stop_gradient(value))
 
 
 def _time_first(sequences: Any, time_axis: int) -> Any:
     return jax.tree.map(lambda sequence: jnp.moveaxis(sequence, time_axis, 0), sequences)
 
 
-class _Weights:
+def _same(some: Gates, others: Gates) -> bool:
+    return len(some) == len(others) and all(map(operator.is_, some, others))
+
+
+class _Products:
     """A cell's products, with operands in the dtype of the inputs and sums in the carry's."""
 
     def __init__(self, cell: Cell, inputs: Array, precision: str) -> None:
-        self.cell = cell
-        self.operand_dtype = inputs.dtype
-        self.sum_dtype = carry_dtype(inputs)
-        self.precision = precision
-        self.noted: list[tuple[Product, Array, Gates]] = []
+        self._cell, self._precision = cell, precision
+        self._operand_dtype, self._sum_dtype = inputs.dtype, carry_dtype(inputs)
 
-    def dot(self, product: Product, value: Array) -> Gates:
-        weight, bias = product.parameters(self.cell)
-        result = self._contract(value, weight, ([value.ndim - 1], [0]))
-        if bias is not None:
-            result += lax.broadcast_to_rank(bias, result.ndim)
-        return tuple(jnp.split(result, len(product.blocks), axis=-1))
-
-    def dot_t(self, product: Product, value: Array, d_result: Gates) -> Array:
-        self.noted.append((product, value, d_result))
-        return self.pull_back(product, jnp.concatenate(d_result, -1))
+    def multiply(self, product: Product, row: Array) -> Array:
+        weight, bias = product.parameters(self._cell)
+        result = self._contract(row, weight, ([0], [0]))
+        return result if bias is None else result + bias
 
     def pull_back(self, product: Product, d_result: Array) -> Array:
-        weight, _ = product.parameters(self.cell)
+        weight, _ = product.parameters(self._cell)
         return self._contract(d_result, weight.T, ([d_result.ndim - 1], [0]))
 
     def gradient(self, product: Product, values: Array, d_results: Array) -> ProductGradient:
         tokens = list(range(values.ndim - 1))
         summed = sharding.replicated(d_results)
         d_weight = self._contract(values, d_results, (tokens, tokens), out_sharding=summed)
-        d_bias = None if getattr(self.cell, product.bias) is None else d_results.sum(tokens)
+        d_bias = d_results.sum(tokens) if product.has_bias(self._cell) else None
         return ProductGradient(product, d_weight, d_bias)
 
     def _contract(
         self, left: Array, right: Array, axes: tuple[list[int], list[int]], out_sharding: Any = None
     ) -> Array:
         return lax.dot_general(
-            left.astype(self.operand_dtype),
-            right.astype(self.operand_dtype),
+            left.astype(self._operand_dtype),
+            right.astype(self._operand_dtype),
             (axes, ((), ())),
-            precision=self.precision,
-            preferred_element_type=self.sum_dtype,
+            precision=self._precision,
+            preferred_element_type=self._sum_dtype,
             out_sharding=out_sharding,
         )
+
+
+class _RowWeights:
+    """The `Weights` of one row at one step."""
+
+    def __init__(self, products: _Products, live: Array | None) -> None:
+        self._products, self._live = products, live
+        self.pulled_back: list[tuple[Product, Array, Gates]] = []
+        self.gradients: list[tuple[str, Array]] = []
+
+    def dot(self, product: Product, value: Array) -> Gates:
+        result = self._products.multiply(product, _where(self._live, value))
+        return tuple(jnp.split(_guard(self._live, result), len(product.blocks)))
+
+    def dot_t(self, product: Product, value: Array, d_result: Gates) -> Array:
+        self.pulled_back.append((product, value, d_result))
+        return self._products.pull_back(product, jnp.concatenate(d_result))
+
+    def add_gradient(self, name: str, d_weight: Array) -> None:
+        self.gradients.append((name, d_weight))

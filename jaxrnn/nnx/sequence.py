@@ -11,8 +11,9 @@ from jaxtyping import ArrayLike, Bool, Float, Integer
 
 from jaxrnn.arguments import as_inputs
 from jaxrnn.cells import Carry, Cell, ElmanCell, GRUCell, LSTMCell
+from jaxrnn.checks import check_floating_dtype
 from jaxrnn.engines import Implementation
-from jaxrnn.layers import Layer, init_layer
+from jaxrnn.layers import Layer, init_layer, noise_sources
 from jaxrnn.sequence import scan
 
 
@@ -56,8 +57,8 @@ class _Recurrent(nnx.Module):
             rngs: Weights are drawn from its `params` stream.
             **cell_options: For the cell's `init`: initialisers, `use_bias` and the cell's options.
         """
-        if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-            raise TypeError(f"`dtype` must be floating, got {jnp.dtype(dtype)}.")
+        if dtype is not None:
+            check_floating_dtype("dtype", dtype)
         layer = init_layer(
             self._cell_type,
             rngs.params(),
@@ -71,7 +72,7 @@ class _Recurrent(nnx.Module):
         )
         self.weights = nnx.data(jax.tree.map(nnx.Param, layer))
         # A module without noise holds no stream, so calling it changes nothing.
-        self.rngs = rngs.dropout.fork() if dropout and num_layers > 1 else None
+        self.rngs = rngs.dropout.fork() if noise_sources(layer) else None
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.dtype, self.param_dtype = dtype, param_dtype
         self.time_major, self.return_carry, self.reverse = time_major, return_carry, reverse

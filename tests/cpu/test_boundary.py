@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxrnn.cells import Noise
 from jaxrnn.engines.cpu import engine, forward_loop, targets, xla_structs
 from tests.cases import Case, uses_kernel
 
@@ -68,7 +69,9 @@ def test_an_unknown_version_gets_the_scan(patch):
     ],
 )
 def test_the_handler_refuses_arrays_it_would_misread(spoil, words):
-    kernel = forward_loop.ForwardLoop(Case("elman").layer, targets.host(), False, False).kernel
+    kernel = forward_loop.ForwardLoop(
+        Case("elman").layer, Noise(), targets.host(), False, False
+    ).kernel
     sizes = engine.Sizes(time=4, batch=2, tasks=1)
     operands, results = (
         [

@@ -5,6 +5,7 @@ import re
 import pytest
 from llvmlite import binding
 
+from jaxrnn.cells import Noise
 from jaxrnn.engines.common import Unsupported
 from jaxrnn.engines.cpu import backward_loop, compiler, forward_loop, targets, tiles
 from jaxrnn.engines.cpu.targets import AVX2, AVX512, NEON
@@ -38,7 +39,7 @@ def test_every_tile_of_the_target_in_this_processors_instructions(target, patch)
 @pytest.mark.parametrize("loop", [forward_loop.ForwardLoop, backward_loop.BackwardLoop])
 def test_both_loops_compile_to_vector_code(loop, target, patch):
     patch(tiles, "_name", lambda _: "product")  # Another processor's routine cannot be loaded.
-    kernel = loop(Case("lstm", hidden=35).layer, target, False, True).kernel
+    kernel = loop(Case("lstm", hidden=35).layer, Noise(), target, False, True).kernel
     assert re.search(MULTIPLY_ADD[target], compiler.assembly(kernel.module(), target))
 
 

@@ -4,16 +4,20 @@ The gradients of the weights grow chunk by chunk, while the gates' cotangents ar
 Each task has its own, and JAX adds them up in order, so the bits never depend on timing.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxrnn.cells import Cell, Product
+from jaxrnn.cells import Cell, Noise, Product
+from jaxrnn.engines.common import ProductGradient, cell_gradient
 from jaxrnn.engines.cpu import graph, pointwise, tiles
 from jaxrnn.engines.cpu.code import Int
 from jaxrnn.engines.cpu.handler import Buffer, Kernel, Task
-from jaxrnn.engines.cpu.layout import Layout, Packed, Route, packed_buffers
+from jaxrnn.engines.cpu.layout import Layout, Packed, Route
 from jaxrnn.engines.cpu.plan import Per, Planner, Table, TableProduct
 from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.tiles import Matrix
@@ -25,6 +29,8 @@ CHUNK_TOKENS = 160  # Each chunk rewrites the weight gradients, and a longer one
 class Operands(NamedTuple):
     route: Route
     weights: list[Packed]
+    shared: Any
+    noise: Noise
     d_carry: Any
     inputs: Any
     residuals: Any
@@ -32,7 +38,7 @@ class Operands(NamedTuple):
 
 
 class Results(NamedTuple):
-    gradients: list[Packed]
+    totals: list[Any]
     d_carry: Any
     d_inputs: Any
     scratch: Any
@@ -44,28 +50,46 @@ class BackwardLoop:
     Attributes:
         kernel: From `Operands` to `Results`, which hold `d_inputs` only with `input_gradient`.
         products: What each of `Operands.weights` is for. They are transposed, and have no bias.
-        gradients: What each of `Results.gradients` is of. They have an axis for tasks.
+        trace: Says what `Operands.shared` holds.
     """
 
-    def __init__(self, cell: Cell, target: Target, time_major: bool, input_gradient: bool) -> None:
-        step = graph.backward_step(cell)
-        planner = Planner(step.d_next_carry)
+    def __init__(
+        self,
+        cell: Cell,
+        noise_widths: Noise,
+        target: Target,
+        time_major: bool,
+        input_gradient: bool,
+    ) -> None:
+        step = graph.backward_step(cell, noise_widths)
+        self.trace = trace = step.trace
+        planner = Planner(step.d_next_carry, step.noise, trace.shared)
         residuals = jax.tree.map(lambda node: planner.read(Per.RESIDUAL, node), step.residuals)
         d_outputs = planner.read(Per.FRAME, step.d_output)
 
+        def totals(product: Product, values: Table, cotangents: Table) -> ProductGradient:
+            bias = Total(None, cotangents) if product.has_bias(cell) else None
+            return ProductGradient(product, Total(values, cotangents), bias)
+
         # Both sides of each product are kept for the whole chunk, for its weight's gradient.
         self.products: list[TableProduct] = []
-        self.gradients: list[WeightGradient] = []
-        for product in step.products:
+        self._of_products: list[ProductGradient] = []
+        for product in trace.products:
             planned = planner.multiply(product, Per.CHUNK_TOKEN)
             values = planner.write(Per.CHUNK_TOKEN, product.value)
             self.products.append(planned)
-            self.gradients.append(WeightGradient(cell, planned.product, values, planned.operand))
+            self._of_products.append(totals(planned.product, values, planned.operand))
 
         self._inputs = planner.table(Per.FRAME, cell.in_features)
         self._x = planner.table(Per.CHUNK_TOKEN, cell.in_features)
         d_from_x = planner.write(Per.CHUNK_TOKEN, *step.d_from_x)
-        self.gradients.append(WeightGradient(cell, cell.input_product, self._x, d_from_x))
+        self._of_products.append(totals(cell.input_product, self._x, d_from_x))
+
+        self._attributes = step.gradients
+        summed = dict.fromkeys(node for _, gradient in step.gradients for node in gradient.totals)
+        self._of_nodes = {n: Total(None, planner.write(Per.CHUNK_TOKEN, n)) for n in summed}
+        self._totals = [total for _, *pair in self._of_products for total in pair if total]
+        self._totals += self._of_nodes.values()
 
         # Once `x` has served the weight's gradient, the inputs' gradient can take its place.
         self._pull_back = TableProduct(cell.input_product, d_from_x, self._x)
@@ -84,46 +108,60 @@ class BackwardLoop:
         operands = Operands(
             route=layout.route,
             weights=[layout.weights[planned] for planned in self.products],
+            shared=layout.shared,
+            noise=layout.noise,
             d_carry=layout.carry_in,
             inputs=layout.buffers(self._inputs),
             residuals=layout.buffers(residuals),
             d_outputs=layout.buffers(d_outputs),
         )
         results = Results(
-            gradients=[gradient.totals for gradient in self.gradients],
+            totals=[total.buffer for total in self._totals],
             d_carry=layout.carry_out,
             d_inputs=layout.buffers(self._d_inputs),
             scratch=layout.scratch,
         )
         self.kernel = Kernel("backward", target, operands, results, self._write_task)
 
+    def gradient(self, cell: Cell, results: Results) -> Cell:
+        """The cell's gradient, from the kernel's results."""
+        pairs = zip(self._totals, results.totals, strict=True)
+        sums: dict[Any, Array] = {total: total.gather(per_task) for total, per_task in pairs}
+        products = [ProductGradient(p, sums[w], sums.get(b)) for p, w, b in self._of_products]
+        known = self.trace.known(cell) | {node: sums[of] for node, of in self._of_nodes.items()}
+        attributes = [(name, gradient.compute(known)) for name, gradient in self._attributes]
+        return cell_gradient(cell, products, attributes)
+
     def _write_task(self, task: Task) -> None:
         walk = Walk(task, self._layout)
-        for gradient in self.gradients:
-            gradient.start(task, walk)
+        for total in self._totals:
+            total.start(task, walk)
         with walk.groups(), walk.chunks() as chunk:
             walk.run_steps(chunk)
             walk.copy_tokens(chunk, self._inputs, self._x)
-            for gradient in self.gradients:
-                gradient.add(task, walk, chunk.tokens)
+            for total in self._totals:
+                total.add(task, walk, chunk.tokens)
             if self._d_inputs is not None:
                 walk.multiply(self._pull_back, chunk.tokens)
                 walk.copy_tokens(chunk, self._x, self._d_inputs)
                 walk.zero_padding(chunk, [self._d_inputs])
 
 
-class WeightGradient:
-    """A task's running totals of `valuesᵀ @ cotangents` and, for a bias, `onesᵀ @ cotangents`."""
+class Total:
+    """A task's running total of `valuesᵀ @ cotangents`, or of the cotangents themselves."""
 
-    def __init__(self, cell: Cell, product: Product, values: Table, cotangents: Table) -> None:
-        self.product, self._values, self._cotangents = product, values, cotangents
-        has_bias = getattr(cell, product.bias) is not None
-        forward = TableProduct(product, values, cotangents)
-        self.totals = packed_buffers(forward, "tasks", bias=has_bias)
+    def __init__(self, values: Table | None, cotangents: Table) -> None:
+        self._values, self._cotangents = values, cotangents
+        self._rows = 1 if values is None else values.width
+        self.buffer = Buffer(("tasks", tiles.count_panels(cotangents.width), self._rows, PANEL))
+
+    def gather(self, per_task: Array) -> Array:
+        """Adds up the tasks' totals, once the kernel has run."""
+        total = tiles.unpack(functools.reduce(jnp.add, per_task), self._cotangents.width)
+        return total[0] if self._values is None else total
 
     def start(self, task: Task, walk: Walk) -> None:
-        for total in jax.tree.leaves(self.totals):
-            pointwise.zero(task.own_part(total), total.floats_per_task)
+        pointwise.zero(task.own_part(self.buffer), self.buffer.floats_per_task)
         # Products read whole panels, but steps write only the width of a line.
         width = self._cotangents.width
         if rest := -width % PANEL:
@@ -131,13 +169,11 @@ class WeightGradient:
                 pointwise.zero(walk.matrix(self._cotangents, 1).at(token, width), rest)
 
     def add(self, task: Task, walk: Walk, tokens: Int) -> None:
-        def add_to(total: Buffer, left: Matrix, rows: int) -> None:
-            out = tiles.packed(task.own_part(total), rows)
-            right = walk.matrix(self._cotangents, PANEL)
-            panels = tiles.count_panels(self._cotangents.width)
-            tiles.multiply(task.target, out, out, left, right, rows, tokens, panels)
-
-        add_to(self.totals.weight, walk.matrix(self._values, 1).transposed(), self._values.width)
-        if self.totals.bias is not None:
-            ones = Matrix(task.code.constant(np.float32(1).tobytes()), 0, 0)
-            add_to(self.totals.bias, ones, 1)
+        if self._values is None:
+            left = Matrix(task.code.constant(np.float32(1).tobytes()), 0, 0)
+        else:
+            left = walk.matrix(self._values, 1).transposed()
+        out = tiles.packed(task.own_part(self.buffer), self._rows)
+        right = walk.matrix(self._cotangents, PANEL)
+        panels = tiles.count_panels(self._cotangents.width)
+        tiles.multiply(task.target, out, out, left, right, self._rows, tokens, panels)

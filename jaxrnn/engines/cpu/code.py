@@ -89,7 +89,7 @@ class Vector(Value):
     __sub__ = _binary("fsub", flags=["contract"])
     __rsub__ = _binary("fsub", flags=["contract"], swap=True)
     __truediv__, __rtruediv__ = _binary("fdiv"), _binary("fdiv", swap=True)
-    __and__, __or__ = _binary("and_"), _binary("or_")
+    __and__, __or__, __xor__ = _binary("and_"), _binary("or_"), _binary("xor")
     __lt__, __le__ = _binary("fcmp_ordered", "<"), _binary("fcmp_ordered", "<=")
     __gt__, __ge__ = _binary("fcmp_ordered", ">"), _binary("fcmp_ordered", ">=")
     equals, differs = _binary("fcmp_ordered", "=="), _binary("fcmp_unordered", "!=")
@@ -117,10 +117,26 @@ class Vector(Value):
         name = f"llvm.{name}.v{self.lanes}f32"
         return self.like(self.code.call(name, self.raw.type, self, *others))
 
-    def shift_bits_left(self, places: int) -> "Vector":
+    @property
+    def boolean(self) -> bool:
+        return self.raw.type.element != FLOAT
+
+    def on_bits(self, instruction: str, number: int) -> "Vector":
+        """Applies an integer instruction, such as "shl", to each float's bits and a number."""
         builder, integers = self.code.builder, ir.VectorType(INT32, self.lanes)
-        bits = builder.shl(builder.bitcast(self.raw, integers), ir.Constant(integers, places))
-        return self.like(builder.bitcast(bits, self.raw.type))
+        bits = builder.bitcast(self.raw, integers), ir.Constant(integers, number)
+        return self.like(builder.bitcast(getattr(builder, instruction)(*bits), self.raw.type))
+
+    def lane_by_lane(self, function: str, *others: "Vector") -> "Vector":
+        """Applies a C function of floats, in a loop."""
+        code, vectors = self.code, (self, *others)
+        slots = [code.allocate(self.raw.type).to(FLOAT) for _ in vectors]
+        for slot, vector in zip(slots, vectors, strict=True):
+            slot.store(vector)
+        with code.range(0, self.lanes) as lane:
+            floats = [Value(code, code.builder.load((s + lane).raw, typ=FLOAT)) for s in slots]
+            (slots[0] + lane).store(Value(code, code.call(function, FLOAT, *floats)))
+        return slots[0].load_vector(self.lanes)
 
 
 class Pointer(Value):
@@ -159,8 +175,12 @@ class Pointer(Value):
         return Pointer(self.code, self.code.builder.load(self.raw, typ=POINTER), element)
 
     def load_vector(self, lanes: int) -> Vector:
-        kind = ir.VectorType(FLOAT, lanes)
-        return Vector(self.code, self.code.builder.load(self.raw, typ=kind, align=4))
+        """Reads floats, or bytes as truth values."""
+        builder, kind = self.code.builder, ir.VectorType(self.element, lanes)
+        if self.element == FLOAT:
+            return Vector(self.code, builder.load(self.raw, typ=kind, align=4))
+        flags = builder.load(self.raw, typ=kind, align=1)
+        return Vector(self.code, builder.icmp_unsigned("!=", flags, kind(None)))
 
     def broadcast(self, lanes: int) -> Vector:
         """Reads one float into every lane."""

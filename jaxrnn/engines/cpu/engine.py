@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrnn.cells import Carry, Cell, Product
-from jaxrnn.engines.common import Flags, ProductGradient, Settings, Unsupported, cell_gradient
+from jaxrnn.engines.common import Flags, Settings, Unsupported
 from jaxrnn.engines.cpu import backward_loop, forward_loop, targets, tiles
-from jaxrnn.engines.cpu.backward_loop import BackwardLoop, WeightGradient
+from jaxrnn.engines.cpu.backward_loop import BackwardLoop
 from jaxrnn.engines.cpu.forward_loop import ForwardLoop
 from jaxrnn.engines.cpu.handler import Sizes
 from jaxrnn.engines.cpu.layout import Packed, Route
@@ -30,7 +30,7 @@ def forward(
 ) -> tuple[Carry, Array, Any]:
     """As `xla.forward`."""
     batch = _Batch(settings, cell, inputs)
-    loop: ForwardLoop = _generate(ForwardLoop, settings, cell, save)
+    loop: ForwardLoop = _generate(ForwardLoop, settings, cell, flags, save)
 
     def pack(product: Product) -> Packed:
         weight, bias = product.parameters(cell)
@@ -40,6 +40,8 @@ def forward(
     operands = forward_loop.Operands(
         batch.route(flags, down=settings.reverse),
         [pack(planned.product) for planned in loop.products],
+        loop.trace.shared_line(cell),
+        batch.merge(flags.noise, batch.axis),
         batch.merge(carry, 0),
         batch.merge(inputs, batch.axis),
     )
@@ -64,10 +66,12 @@ def backward(
 ) -> tuple[Cell, Carry, Array | None]:
     """As `xla.backward`."""
     batch = _Batch(settings, cell, inputs)
-    loop: BackwardLoop = _generate(BackwardLoop, settings, cell, input_gradient)
+    loop: BackwardLoop = _generate(BackwardLoop, settings, cell, flags, input_gradient)
     operands = backward_loop.Operands(
         batch.route(flags, down=not settings.reverse),
         [Packed(tiles.pack(p.product.parameters(cell)[0].T), None) for p in loop.products],
+        loop.trace.shared_line(cell),
+        batch.merge(flags.noise, batch.axis),
         batch.merge(d_carry, 0),
         batch.merge(inputs, batch.axis),
         batch.merge(residuals, 1),
@@ -77,17 +81,8 @@ def backward(
     time, rows, tasks = batch.sizes
     tasks = min(tasks, max(2, time * rows // backward_loop.CHUNK_TOKENS))
     results = loop.kernel(operands, Sizes(time, rows, tasks))
-
-    def gradient(of: WeightGradient, per_task: Packed) -> ProductGradient:
-        product = of.product
-        columns = product.block_width(cell) * len(product.blocks)
-        d_weight, d_bias = jax.tree.map(
-            lambda parts: tiles.unpack(functools.reduce(jnp.add, parts), columns), per_task
-        )
-        return ProductGradient(product, d_weight, None if d_bias is None else d_bias[0])
-
     return (
-        cell_gradient(cell, map(gradient, loop.gradients, results.gradients)),
+        loop.gradient(cell, results),
         batch.split(results.d_carry, 0),
         batch.split(results.d_inputs, batch.axis),
     )
@@ -99,15 +94,17 @@ def count_tasks(rows: int, multiply_adds: int) -> int:
     return max(1, min(cores or 1, rows, multiply_adds // TASK_WORK))
 
 
-def _generate(loop: Callable[..., Any], settings: Settings, cell: Cell, variant: bool) -> Any:
-    weights, structure = jax.tree.flatten(cell)
-    types = tuple(jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights)
-    return _cached_loop(loop, structure, types, targets.host(), settings.time_major, variant)
+def _generate(
+    loop: Callable[..., Any], settings: Settings, cell: Cell, flags: Flags, variant: bool
+) -> Any:
+    types = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype), cell)
+    leaves, form = jax.tree.flatten((types, jax.tree.map(lambda m: m.shape[-1], flags.noise)))
+    return _cached_loop(loop, form, tuple(leaves), targets.host(), settings.time_major, variant)
 
 
 @functools.lru_cache(maxsize=256)
-def _cached_loop(loop: Callable[..., Any], structure: Any, types: Any, *options: Any) -> Any:
-    return loop(structure.unflatten(types), *options)
+def _cached_loop(loop: Callable[..., Any], form: Any, leaves: Any, *options: Any) -> Any:
+    return loop(*form.unflatten(leaves), *options)
 
 
 class _Batch:

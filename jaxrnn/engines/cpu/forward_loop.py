@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxrnn.cells import Cell
+from jaxrnn.cells import Cell, Noise
 from jaxrnn.engines.cpu import graph
 from jaxrnn.engines.cpu.handler import Kernel, Task
 from jaxrnn.engines.cpu.layout import Layout, Packed, Route
@@ -18,6 +18,8 @@ CHUNK_TOKENS = 96  # Enough rows for the input product to run at full speed.
 class Operands(NamedTuple):
     route: Route
     weights: list[Packed]
+    shared: Any
+    noise: Noise
     carry: Any
     inputs: Any
 
@@ -35,11 +37,15 @@ class ForwardLoop:
     Attributes:
         kernel: From `Operands` to `Results`, which hold residuals only with `save`.
         products: What each of `Operands.weights` is for.
+        trace: Says what `Operands.shared` holds.
     """
 
-    def __init__(self, cell: Cell, target: Target, time_major: bool, save: bool) -> None:
-        step = graph.forward_step(cell)
-        planner = Planner(step.carry)
+    def __init__(
+        self, cell: Cell, noise_widths: Noise, target: Target, time_major: bool, save: bool
+    ) -> None:
+        step = graph.forward_step(cell, noise_widths)
+        self.trace = trace = step.trace
+        planner = Planner(step.carry, step.noise, trace.shared)
 
         # Inputs are gathered into `x`, which is multiplied a chunk at a time.
         self._inputs = planner.table(Per.FRAME, cell.in_features)
@@ -47,7 +53,7 @@ class ForwardLoop:
         from_x = planner.read(Per.CHUNK_TOKEN, *step.from_x)
         self._input_product = TableProduct(cell.input_product, self._x, from_x)
 
-        recurrent = [planner.multiply(product, Per.STEP_TOKEN) for product in step.products]
+        recurrent = [planner.multiply(product, Per.STEP_TOKEN) for product in trace.products]
         self._outputs = planner.write(Per.FRAME, step.output)
         saved = step.residuals if save else None
         self._residuals = jax.tree.map(lambda node: planner.write(Per.RESIDUAL, node), saved)
@@ -63,6 +69,8 @@ class ForwardLoop:
         operands = Operands(
             route=layout.route,
             weights=[layout.weights[planned] for planned in self.products],
+            shared=layout.shared,
+            noise=layout.noise,
             carry=layout.carry_in,
             inputs=layout.buffers(self._inputs),
         )

@@ -23,18 +23,17 @@ class Route(NamedTuple):
 
 
 class Packed(NamedTuple):
-    """A weight and its bias, or their gradients, as `tiles.pack` leaves them."""
+    """A weight and its bias, as `tiles.pack` leaves them."""
 
     weight: Any
     bias: Any
 
 
-def packed_buffers(planned: TableProduct, *leading: str, bias: bool) -> Packed:
-    """The buffers for a product's weight and, perhaps, its bias."""
+def _packed_buffers(planned: TableProduct, *, bias: bool) -> Packed:
     panels = count_panels(planned.result.width)
     return Packed(
-        weight=Buffer((*leading, panels, planned.operand.width, PANEL)),
-        bias=Buffer((*leading, panels, 1, PANEL)) if bias else None,
+        weight=Buffer((panels, planned.operand.width, PANEL)),
+        bias=Buffer((panels, 1, PANEL)) if bias else None,
     )
 
 
@@ -59,7 +58,7 @@ class Layout:
             return jax.tree.map(lambda table: Buffer(("batch", table.width)), plan.carry)
 
         self.route = Route(*(Buffer(shape, boolean=True) for shape in [(), frames, frames]))
-        self.weights = {planned: packed_buffers(planned, bias=biases) for planned in products}
+        self.weights = {planned: _packed_buffers(planned, bias=biases) for planned in products}
         self.carry_in, self.carry_out = carry(), carry()
 
         self.arrays: dict[Table, Buffer] = {}
@@ -71,8 +70,9 @@ class Layout:
                 lines = chunk_tokens if table.per is Per.CHUNK_TOKEN else GROUP_ROWS
                 self.scratch_floats += lines * table.stride
             else:
-                axes = frames if table.per is Per.FRAME else time_first
-                self.arrays[table] = Buffer((*axes, table.width))
+                axes = {Per.FRAME: frames, Per.RESIDUAL: time_first, Per.CALL: ()}[table.per]
+                self.arrays[table] = Buffer((*axes, table.width), table.boolean)
+        self.noise, self.shared = self.buffers((plan.noise, plan.shared))
         self.scratch = Buffer(("tasks", self.scratch_floats))
 
     def buffers(self, tables: Any) -> Any:

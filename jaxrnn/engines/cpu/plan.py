@@ -7,13 +7,13 @@ stages; the reset-before GRU has three.
 
 import dataclasses
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxrnn.cells import Product
-from jaxrnn.engines.cpu.graph import Multiplication, Node, Operation
+from jaxrnn.engines.cpu.nodes import Multiplication, Node, Operation
 from jaxrnn.engines.cpu.targets import PANEL
 from jaxrnn.engines.cpu.tiles import count_panels
 
@@ -26,18 +26,20 @@ class Per(enum.Enum):
     CHUNK_TOKEN = "each token of a chunk of steps, in scratch memory"
     FRAME = "each step of each row, in an array laid out like the inputs"
     RESIDUAL = "each step of each row, in an array with time first"
+    CALL = "the whole call, in an array"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """Lines of `width` floats."""
+    """Lines of `width` floats, or booleans."""
 
     per: Per
     width: int
+    boolean: bool = False
 
     @property
     def in_scratch(self) -> bool:
-        return self.per not in (Per.FRAME, Per.RESIDUAL)
+        return self.per not in (Per.FRAME, Per.RESIDUAL, Per.CALL)
 
     @property
     def stride(self) -> int:
@@ -67,29 +69,33 @@ class Stage:
 
 class Plan(NamedTuple):
     tables: list[Table]
-    carry: Any  # A pytree of some of those tables.
+    carry: Any  # This and the next two are pytrees of some of those tables.
+    noise: Any
+    shared: Table | None
     stages: list[Stage]
 
 
 class Planner:
     """Collects what a step reads, multiplies and writes, in that order, then plans its stages."""
 
-    def __init__(self, carry: Any) -> None:
+    def __init__(self, carry: Any, noise: Any, shared: Sequence[Node]) -> None:
         self._tables: list[Table] = []
         self._stages = [Stage()]
         self._inputs: dict[Node, Place] = {}
         self._ready: dict[Node, int] = {}  # The first stage in which a node can be had.
         self._gathered: dict[tuple[Per, tuple[Node, ...]], Table] = {}
         self._carry = jax.tree.map(lambda node: self.read(Per.ROW, node), carry)
+        self._noise = jax.tree.map(lambda node: self.read(Per.FRAME, node), noise)
+        self._shared = self.read(Per.CALL, *shared) if shared else None
 
-    def table(self, per: Per, width: int) -> Table:
+    def table(self, per: Per, width: int, boolean: bool = False) -> Table:
         """A new table."""
-        self._tables.append(Table(per, width))
+        self._tables.append(Table(per, width, boolean))
         return self._tables[-1]
 
     def read(self, per: Per, *nodes: Node, ready: int = 0) -> Table:
         """A table in which the step finds `nodes`, side by side."""
-        table = self.table(per, sum(node.width for node in nodes))
+        table = self.table(per, sum(node.width for node in nodes), nodes[0].boolean)
         self._inputs.update(_side_by_side(nodes, table))
         self._ready.update(dict.fromkeys(nodes, ready))
         return table
@@ -119,7 +125,7 @@ class Planner:
         for table, node in zip(*map(jax.tree.leaves, (self._carry, next_carry)), strict=True):
             self._stages[-1].stores.append((node, Place(table, 0)))
         self._plan_loads()
-        return Plan(self._tables, self._carry, self._stages)
+        return Plan(self._tables, self._carry, self._noise, self._shared, self._stages)
 
     def _plan_loads(self) -> None:
         """Lets each stage load what an earlier one has computed, storing that where needed."""
@@ -151,8 +157,8 @@ class Planner:
 
 
 def _can_store(node: Node) -> bool:
-    """Truth values and scalars are computed again instead."""
-    return isinstance(node, Operation) and not node.boolean and node.width > 1
+    """Truth values are computed again instead."""
+    return isinstance(node, Operation) and not node.boolean
 
 
 def _side_by_side(nodes: Iterable[Node], table: Table) -> Iterable[tuple[Node, Place]]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from jaxrnn.engines.cpu.code import Function, Index, Pointer, Vector
-from jaxrnn.engines.cpu.graph import Constant, Node, Operation
+from jaxrnn.engines.cpu.nodes import Constant, Node, Operation
 from jaxrnn.engines.cpu.plan import Place, Stage, Table
 from jaxrnn.engines.cpu.vector_math import OPERATIONS
 

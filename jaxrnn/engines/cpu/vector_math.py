@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,32 @@ from jaxrnn.engines.cpu.code import Vector
 _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 2**12) / 2**12  # Few bits, so its product with an exponent is exact.
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
+_SMALLEST = 2.0**-126  # XLA takes anything smaller for zero.
 
-# (eʳ − 1 − r) / r² for |r| ≤ ½ ln 2: the Taylor series, economised to degree 4.
-_SERIES = Polynomial([1 / math.factorial(k + 2) for k in range(12)])
-_FIT = Chebyshev.interpolate(_SERIES, 4, domain=[-_LN2 / 2, _LN2 / 2])
-_COEFFICIENTS = _FIT.convert(kind=Polynomial).coef.astype(np.float32).tolist()
+
+def _fit(function: Callable[[Any], Any], degree: int, low: float, high: float) -> list[float]:
+    """The coefficients, lowest first, of a polynomial close to the best one on an interval."""
+    series = Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
+    return series.convert(kind=Polynomial).coef.astype(np.float32).tolist()
+
+
+def _polynomial(x: Vector, coefficients: Sequence[Any]) -> Any:
+    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
 
 
 def _clamp(x: Vector, low: float, high: float) -> Vector:
     x = (x < low).select(low, x)
     return (x > high).select(high, x)
+
+
+def _abs(x: Vector) -> Vector:
+    return x.intrinsic("fabs")
+
+
+# Exponentials
+
+# (eʳ − 1 − r) / r² for |r| ≤ ½ ln 2, from its Taylor series.
+_EXP = _fit(Polynomial([1 / math.factorial(k + 2) for k in range(12)]), 4, -_LN2 / 2, _LN2 / 2)
 
 
 def _split_exp(x: Vector, *, shift: int = 0) -> tuple[Vector, Vector]:
@@ -37,13 +53,17 @@ def _split_exp(x: Vector, *, shift: int = 0) -> tuple[Vector, Vector]:
     rounded = x * (1 / _LN2) + rounder
     n = rounded - rounder
     r = x - n * _LN2_HIGH - n * (_LN2 - _LN2_HIGH)
-    tail: Any = functools.reduce(lambda total, c: total * r + c, reversed(_COEFFICIENTS))
-    return rounded.shift_bits_left(_MANTISSA_BITS), r * r * tail + r
+    return rounded.on_bits("shl", _MANTISSA_BITS), r * r * _polynomial(r, _EXP) + r
 
 
 def exp(x: Vector) -> Vector:
     half_power, q = _split_exp(_clamp(x, -87.5, 89), shift=-1)  # 2¹²⁸ overflows before eˣ does.
     return half_power * (2 * q + 2)
+
+
+def expm1(x: Vector) -> Vector:
+    half_power, q = _split_exp(_clamp(x, -20, 89), shift=-1)
+    return half_power * (2 * q) + (half_power - 0.5) + (half_power - 0.5)
 
 
 def logistic(x: Vector) -> Vector:
@@ -59,37 +79,118 @@ def tanh(x: Vector) -> Vector:
     return m / (m + 2)
 
 
+# Logarithms
+
+_ROOT_HALF_BITS = int(np.float32(math.sqrt(0.5)).view(np.int32))
+_LOG = _fit(lambda f: (math.log1p(f) - f) / f**2, 8, math.sqrt(0.5) - 1, math.sqrt(2) - 1)
+
+
+def log(x: Vector) -> Vector:
+    """n ln 2 + log(1 + f), where x = 2ⁿ (1 + f) and 1 + f lies between √½ and √2."""
+    moved = x.on_bits("add", (_EXPONENT_BIAS << _MANTISSA_BITS) - _ROOT_HALF_BITS)
+    f = moved.on_bits("and_", 2**_MANTISSA_BITS - 1).on_bits("add", _ROOT_HALF_BITS) - 1
+    # In the low bits of 2²³, the exponent reads as a float.
+    rounder = (_EXPONENT_BIAS + _MANTISSA_BITS) << _MANTISSA_BITS
+    n = moved.on_bits("lshr", _MANTISSA_BITS).on_bits("or_", rounder)
+    n -= 2**_MANTISSA_BITS + _EXPONENT_BIAS
+    y = f * f * _polynomial(f, _LOG) + n * (_LN2 - _LN2_HIGH) + f + n * _LN2_HIGH
+    special = (x < 0).select(math.nan, (x < _SMALLEST).select(-math.inf, x))
+    return ((x >= _SMALLEST) & (x < math.inf)).select(y, special)
+
+
+def log1p(x: Vector) -> Vector:
+    """The logarithm of 1 + x as rounded, plus the first-order effect of that rounding."""
+    u = x + 1
+    return log(u) + ((u > 0) & (u < math.inf)).select((x - (u - 1)) / u, 0)
+
+
+# The error function
+
+_ERFC_LIMIT = 10  # From here on erfc is below the smallest float.
+
+
+def _scaled_erfc(s: float) -> float:
+    """erfc(x) eˣ² (x + 2), as a function of s = x / (x + 2). It is smooth, and lies near 1."""
+    x = 2 * s / (1 - s)
+    return math.erfc(x) * math.exp(x * x) * (x + 2)
+
+
+_ERFC = _fit(lambda t: _scaled_erfc(t + 0.5), 10, -0.5, _ERFC_LIMIT / (_ERFC_LIMIT + 2) - 0.5)
+_ERF = _fit(lambda square: math.erf(math.sqrt(square)) / math.sqrt(square), 6, 0, 1)
+
+
+def erfc(x: Vector) -> Vector:
+    size = _clamp(_abs(x), 0, _ERFC_LIMIT)
+    # Rounding x² would spoil e⁻ˣ², so square the leading 12 bits exactly, and then the rest.
+    high = size.on_bits("and_", -(2**12))
+    gaussian = exp(-(high * high)) * exp((high - size) * (high + size))
+    inverse = 1 / (size + 2)
+    tail = gaussian * inverse * _polynomial(size * inverse - 0.5, _ERFC)
+    return (x < 0).select(2 - tail, tail)
+
+
+def erf(x: Vector) -> Vector:
+    return (_abs(x) < 1).select(x * _polynomial(x * x, _ERF), 1 - erfc(x))
+
+
+# The rest
+
+
 def _integer_pow(x: Vector, y: int) -> Vector:
     power = functools.reduce(operator.mul, [x] * abs(y), x.code.splat(1, x.lanes))
     return power if y >= 0 else 1 / power
 
 
+def _from_c(function: str) -> Callable[..., Vector]:
+    return lambda x, *others: x.lane_by_lane(f"{function}f", *others)
+
+
+# Rare in activations, so they are left to the C library, a value at a time.
+_IN_C = "acos acosh asin asinh atan atan2 atanh cbrt cos cosh exp2 log2 pow sin sinh tan"
+
 OPERATIONS: dict[str, Callable[..., Vector]] = {
-    "abs": lambda x: x.intrinsic("fabs"),
+    "abs": _abs,
     "add": operator.add,
     "add_any": operator.add,
     "and": operator.and_,
-    "copy": lambda x: x,
+    "ceil": lambda x: x.intrinsic("ceil"),
+    "clamp": lambda low, x, high: x.intrinsic("maximum", low).intrinsic("minimum", high),
+    "convert_element_type": lambda x: x.select(1, 0) if x.boolean else x.differs(0),
     "div": operator.truediv,
-    "eq": Vector.equals,
+    "eq": lambda x, y: ~(x ^ y) if x.boolean else x.equals(y),
+    "erf": erf,
+    "erfc": erfc,
     "exp": exp,
+    "expm1": expm1,
+    "floor": lambda x: x.intrinsic("floor"),
     "ge": operator.ge,
     "gt": operator.gt,
     "integer_pow": _integer_pow,
+    "is_finite": lambda x: _abs(x) < math.inf,
     "le": operator.le,
+    "log": log,
+    "log1p": log1p,
     "logistic": logistic,
     "lt": operator.lt,
+    "mask_bits": lambda x, mask: x.on_bits("and_", mask),
     "max": lambda x, y: x.intrinsic("maximum", y),
     "min": lambda x, y: x.intrinsic("minimum", y),
     "mul": operator.mul,
-    "ne": Vector.differs,
+    "ne": lambda x, y: x ^ y if x.boolean else x.differs(y),
     "neg": Vector.__neg__,
     "not": Vector.__invert__,
+    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "or": operator.or_,
+    "polynomial": lambda x, constant, *others: _polynomial(x, [constant, *others]),
+    "rem": _from_c("fmod"),
+    "round": lambda x, to_even: x.intrinsic("roundeven" if to_even else "round"),
+    "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),
     "select_n": lambda which, if_false, if_true: which.select(if_true, if_false),
+    "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x)),
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "square": lambda x: x * x,
     "sub": operator.sub,
     "tanh": tanh,
-}
+    "xor": operator.xor,
+} | {name: _from_c(name) for name in _IN_C.split()}
 """By the name of the primitive. A cell that uses any other runs on the scan."""

@@ -209,6 +209,8 @@ class Walk:
                 index = self._frame(position.t, position.row)
             case Per.RESIDUAL:
                 index = position.t * self._sizes.batch + position.row
+            case Per.CALL:
+                index = 0
         return self._tables[table] + index * table.stride
 
     def _carry_lines(self, arrays: Any) -> Iterator[tuple[Pointer, Pointer, int]]:
