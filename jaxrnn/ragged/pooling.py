@@ -1,0 +1,100 @@
+"""Reduces each sequence to one frame."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import ArrayLike, Integer, Shaped
+
+from jaxrnn.ragged import arguments
+from jaxrnn.ragged.frames import flatten_rows, locate, pick, settle, where_rows
+
+Pooling = Literal["sum", "mean", "max", "first", "last"]
+
+
+def pool(
+    values: Shaped[ArrayLike, "frames ..."],
+    offsets: Integer[ArrayLike, " sequences+1"],
+    how: Pooling,
+) -> Shaped[Array, "sequences ..."]:
+    """The sum, mean, max, first or last frame of each sequence. An empty sequence gives zeros.
+
+    Sums run in at least 32 bits. Floats keep their dtype, and a mean of integers is floating.
+    Frames that tie for the maximum share its gradient equally.
+
+    Examples:
+        >>> pool([1.0, 2.0, -3.0], [0, 2, 2, 3], "max").tolist()
+        [2.0, 0.0, -3.0]
+    """
+    return _pool(*arguments.as_ragged(values, offsets), _as_pooling(how))
+
+
+def pool_padded(
+    padded: Shaped[ArrayLike, "sequences time ..."],
+    lengths: Integer[ArrayLike, " sequences"],
+    how: Pooling,
+) -> Shaped[Array, "sequences ..."]:
+    """As `pool`, for a padded batch such as the outputs of `scan`."""
+    return _pool_padded(*arguments.as_padded(padded, lengths), _as_pooling(how))
+
+
+def end_frames(values: Array, starts: Array, lengths: Array, how: Pooling) -> Array:
+    """The first or the last frame of each run of frames."""
+    return pick(values, starts if how == "first" else starts + lengths - 1, lengths > 0)
+
+
+def _as_pooling(how: Any) -> Pooling:
+    if how not in (choices := get_args(Pooling)):
+        raise ValueError(f"`how` must be one of {choices}, got {how!r}.")
+    return how
+
+
+@functools.partial(jax.jit, static_argnames="how")
+def _pool(values: Array, offsets: Array, how: Pooling) -> Array:
+    offsets = settle(offsets, len(values))
+    lengths = jnp.diff(offsets)
+    if how in ("first", "last"):
+        return end_frames(values, offsets[:-1], lengths, how)
+    sequence, _, used = locate(offsets, len(values))
+    reduce = jax.ops.segment_max if how == "max" else jax.ops.segment_sum
+    ids = jnp.where(used, sequence, len(lengths))
+    return _reduce(lambda wide: reduce(wide, ids, len(lengths)), values, lengths, how)
+
+
+@functools.partial(jax.jit, static_argnames="how")
+def _pool_padded(padded: Array, lengths: Array, how: Pooling) -> Array:
+    values, starts, lengths = flatten_rows(padded, lengths)
+    if how in ("first", "last"):
+        return end_frames(values, starts, lengths, how)
+    inside = jnp.arange(padded.shape[1], dtype=jnp.int32)[None] < lengths[:, None]
+
+    def reduce(wide: Array) -> Array:
+        if how != "max":
+            return where_rows(inside, wide, 0).sum(1, dtype=wide.dtype)
+        floating = jnp.issubdtype(wide.dtype, jnp.floating)
+        least = wide.dtype.type(-jnp.inf if floating else jnp.iinfo(wide.dtype).min)
+        frames = where_rows(inside, wide, least)
+        # On a CPU, `max` can drop a NaN.
+        return jnp.where(
+            jnp.isnan(frames).any(1), jnp.nan if floating else 0, frames.max(1, initial=least)
+        )
+
+    return _reduce(reduce, padded, lengths, how)
+
+
+def _reduce(reduce: Callable[[Array], Array], values: Array, lengths: Array, how: Pooling) -> Array:
+    """Runs a sum or a maximum in a wide dtype, and finishes it."""
+    floating = jnp.issubdtype(values.dtype, jnp.inexact)
+    narrow = values.dtype.itemsize < 4
+    if floating or how == "mean":
+        pooled = reduce(values.astype(jnp.promote_types(values.dtype, jnp.float32)))
+    else:
+        pooled = reduce(values.astype(jnp.int32) if narrow else values)
+    if how == "mean":
+        counts = jnp.maximum(lengths, 1).astype(pooled.dtype)
+        pooled /= jnp.expand_dims(counts, range(1, pooled.ndim))
+    pooled = where_rows(lengths > 0, pooled, 0)
+    return pooled.astype(values.dtype) if floating or how == "max" else pooled
