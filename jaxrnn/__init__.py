@@ -1,8 +1,11 @@
 """Recurrent primitives for JAX. The Flax modules are in `jaxrnn.nnx`."""
 
+from jaxrnn import ops, ragged
 from jaxrnn.cells import Cell, ElmanCell, GRUCell, LSTMCarry, LSTMCell, Product
+from jaxrnn.gradcheck import GradientReport, check_gradients
 from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack
 from jaxrnn.pytree import option
+from jaxrnn.regularization import add_decay, l2_penalty
 from jaxrnn.sequence import initialize_carry, scan, step
 
 __all__ = [
@@ -10,14 +13,20 @@ __all__ = [
     "Cell",
     "ElmanCell",
     "GRUCell",
+    "GradientReport",
     "LSTMCarry",
     "LSTMCell",
     "Layer",
     "Product",
     "Reversed",
     "Stack",
+    "add_decay",
+    "check_gradients",
     "initialize_carry",
+    "l2_penalty",
+    "ops",
     "option",
+    "ragged",
     "scan",
     "step",
 ]
