@@ -1,4 +1,4 @@
-"""Whole programs: the example, the documentation's snippets, and a bare import."""
+"""Whole programs: the examples, the documentation's snippets, and a bare import."""
 
 import os
 import re
@@ -28,6 +28,21 @@ def test_the_speaker_example_learns_on_the_kernel(tmp_path):
     assert "30/30" in done.stderr
     assert matplotlib.image.imread(tmp_path / "speaker_id.png").std() > 0
     assert any("jaxrnn_backward_" in path.read_text() for path in dumps.glob("*train_step*"))
+
+
+def test_both_own_cells_learn():
+    printed = python(ROOT / "examples/own_cells.py").stdout
+    assert re.findall(r"(\w+) runs on the (\w+)", printed) == [
+        ("ExponentialLSTM", "kernel"),
+        ("LayerNormLSTM", "scan"),
+    ]
+    assert [float(error) < 0.05 for error in re.findall(r"(\S+) at last", printed)] == [True] * 2
+
+
+def test_the_gradients_of_every_cell_and_operator_are_printed():
+    printed = python(ROOT / "examples/verify_gradients.py").stdout
+    assert printed.count("vs jax.grad") == 10
+    assert printed.endswith("All gradients match.\n")
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)

@@ -1,0 +1,129 @@
+"""Two cells written with a `forward` alone, trained to add two marked numbers in a sequence.
+
+Both get masking, directions, resets and gradients from `jaxrnn.scan`. The first is pointwise, so on
+a CPU it gets the kernel too. The second takes means over its features, and runs as a `lax.scan`.
+"""
+
+import argparse
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import jaxrnn
+from jaxrnn.cells import Gates, Weights
+
+HIDDEN, BATCH, STEPS = 32, 64, 20
+OPTIMIZER = optax.adam(1e-2)
+
+
+class ExponentialLSTM(jaxrnn.Cell):
+    """An LSTM whose input gate is an exponential, after the sLSTM of xLSTM (Beck et al., 2024).
+
+    `n` sums the gates, so `c / n` is a weighted mean. Both are kept divided by eᵐ, which stops
+    them from overflowing.
+    """
+
+    num_gates = 4
+
+    @property
+    def carry_features(self) -> tuple[int, ...]:
+        return (self.hidden_features,) * 4
+
+    def forward(self, weights: Weights, carry: Gates, from_x: Gates) -> tuple[Gates, Array]:
+        c, n, m, h = carry
+        log_i, a_f, a_g, a_o = map(jnp.add, from_x, weights.dot(self.recurrent_product, h))
+        # An empty memory has no scale to keep.
+        log_f = jnp.where(n == 0, log_i - 1, jax.nn.log_sigmoid(a_f) + m)
+        m = jnp.maximum(log_f, log_i)
+        i, f = jnp.exp(log_i - m), jnp.exp(log_f - m)
+        c, n = f * c + i * jnp.tanh(a_g), f * n + i
+        h = jax.nn.sigmoid(a_o) * c / n
+        return (c, n, m, h), h
+
+
+class LayerNormLSTM(jaxrnn.Cell):
+    """An LSTM that normalises each gate and its memory (after Ba, Kiros and Hinton, 2016)."""
+
+    num_gates = 4
+
+    gain: Array  # [5, hidden]: for i, f, g, o and c.
+    shift: Array
+    epsilon: float = jaxrnn.option(default=1e-5)
+
+    @property
+    def carry_features(self) -> jaxrnn.LSTMCarry:
+        return jaxrnn.LSTMCarry(c=self.hidden_features, h=self.hidden_features)
+
+    def forward(self, weights: Weights, carry: Gates, from_x: Gates) -> tuple[Gates, Array]:
+        def norm(index: int, a: Array) -> Array:
+            standard = (a - a.mean()) * jax.lax.rsqrt(a.var() + self.epsilon)
+            return self.gain[index] * standard + self.shift[index]
+
+        c, h = carry
+        gates = map(jnp.add, from_x, weights.dot(self.recurrent_product, h))
+        i, f, g, o = (norm(index, gate) for index, gate in enumerate(gates))
+        c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+        h = jax.nn.sigmoid(o) * jnp.tanh(norm(4, c))
+        return (c, h), h
+
+
+class Problems(NamedTuple):
+    inputs: np.ndarray  # [batch, time, 2]: a number, and 1 if it is to be added.
+    lengths: np.ndarray
+    sums: np.ndarray
+
+
+def draw_problems(rng: np.random.Generator) -> Problems:
+    lengths = rng.integers(STEPS // 2, STEPS + 1, BATCH)
+    numbers, marks = rng.uniform(-1, 1, (BATCH, STEPS)), np.zeros((BATCH, STEPS))
+    for row, length in enumerate(lengths):
+        marks[row, rng.choice(length, 2, replace=False)] = 1
+    return Problems(np.stack([numbers, marks], -1), lengths, (numbers * marks).sum(-1))
+
+
+def loss_of(model: tuple[jaxrnn.Cell, Array], problems: Problems) -> Array:
+    cell, readout = model
+    (*_, h), _ = jaxrnn.scan(cell, problems.inputs, seq_lengths=problems.lengths)
+    return jnp.mean((h @ readout - problems.sums) ** 2)
+
+
+@jax.jit
+def train_step(model: Any, state: optax.OptState, problems: Problems) -> tuple[Any, Any, Array]:
+    loss, gradients = jax.value_and_grad(loss_of)(model, problems)
+    updates, state = OPTIMIZER.update(gradients, state)
+    return optax.apply_updates(model, updates), state, loss
+
+
+def engine_of(cell: jaxrnn.Cell) -> str:
+    try:
+        jaxrnn.scan(cell, jnp.zeros((1, 1, 2)), implementation="kernel")
+    except NotImplementedError as refusal:
+        return f"the scan, because {str(refusal).partition(': ')[2].partition('. ')[0]}"
+    return "the kernel"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--updates", type=int, default=300)
+    updates = parser.parse_args().updates
+    if updates < 1:
+        parser.error("--updates must be at least 1")
+
+    key, rng = jax.random.key(0), np.random.default_rng(0)
+    norms = {"gain": jnp.ones((5, HIDDEN)), "shift": jnp.zeros((5, HIDDEN))}
+    for cell in ExponentialLSTM.init(key, 2, HIDDEN), LayerNormLSTM.init(key, 2, HIDDEN, **norms):
+        print(f"{type(cell).__name__} runs on {engine_of(cell)}.")
+        model, losses = (cell, jnp.zeros(HIDDEN)), []
+        state = OPTIMIZER.init(model)
+        for _ in range(updates):
+            model, state, loss = train_step(model, state, draw_problems(rng))
+            losses.append(loss)
+        print(f"  squared error: {losses[0]:.3f} at first, {np.mean(losses[-10:]):.3f} at last")
+
+
+if __name__ == "__main__":
+    main()
