@@ -4,19 +4,23 @@ import argparse
 import os
 import platform
 import statistics
-import time
-from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any, get_args
+from typing import get_args
 
 import jax
 import numpy as np
 
+from benchmarks import operators
+from benchmarks import options as cell_options
 from benchmarks.libraries import PEERS, Runner, with_jaxrnn
+from benchmarks.timing import best_times, print_heading, print_row
 from benchmarks.work import GATES, SHAPES, Shape, Task, Work, random_shapes
 
-PAUSE = 0.1  # Seconds. A library's idle threads spin for a while, and would slow the next one.
-TURN = 0.1  # Seconds for which a library runs in each round.
+FEATURES = {
+    "options": cell_options.print_table,
+    "operators": operators.print_operators,
+    "helpers": operators.print_ragged_helpers,
+}
 
 
 def check_agreement(runners: list[tuple[str, Runner]]) -> None:
@@ -29,45 +33,25 @@ def check_agreement(runners: list[tuple[str, Runner]]) -> None:
             np.testing.assert_allclose(got, wanted, 0, tolerance, equal_nan=False, err_msg=name)
 
 
-def time_turn(run: Callable[[], Any]) -> float:
-    """The median of some calls, in milliseconds, after a pause and one call to warm up."""
-    time.sleep(PAUSE)
-    run()
-    durations: list[float] = []
-    while sum(durations) < TURN or len(durations) < 3:
-        start = time.perf_counter()
-        run()
-        durations.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(durations)
-
-
 def measure(work: Work, implementation: str, rounds: int) -> dict[str, float]:
     """Each library's best round, in its best way to do the work."""
     runners = [("jaxrnn", runner) for runner in with_jaxrnn(work, implementation)]
     runners += [(name, runner) for name, make in PEERS.items() for runner in make(work)]
     check_agreement(runners)
-    best: dict[str, float] = {}
-    for _ in range(rounds):
-        for name, runner in runners:
-            best[name] = min(best.get(name, np.inf), time_turn(runner.run))
-    return best
+    return best_times([(name, runner.run) for name, runner in runners], rounds)
 
 
 def print_table(task: Task, shapes: list[Shape], options: argparse.Namespace) -> None:
     speedups: dict[str, list[float]] = {cell: [] for cell in options.cells}
-    print(f"\n{task}, in milliseconds\n")
     for cell in options.cells:
         for shape in shapes:
             times = measure(Work.draw(cell, task, shape), options.implementation, options.rounds)
             if not any(speedups.values()):
-                print(f"| cell | batch, time, features, hidden | {' | '.join(times)} | speed-up |")
-                print("| --- | --- |" + " ---: |" * (len(times) + 1))
+                labels = "cell", "batch, time, features, hidden"
+                print_heading(f"{task}, in milliseconds", labels, [*times, "speed-up"])
             ours, *peers = times.values()
             speedups[cell].append(min(peers) / ours)
-            figures = " | ".join(f"{value:.3g}" for value in times.values())
-            print(
-                f"| {cell.upper()} | {shape} | {figures} | {speedups[cell][-1]:.2f} |", flush=True
-            )
+            print_row(cell.upper(), shape, *times.values(), f"{speedups[cell][-1]:.2f}")
 
     everything = [value for values in speedups.values() for value in values]
     means = ", ".join(
@@ -79,7 +63,8 @@ def print_table(task: Task, shapes: list[Shape], options: argparse.Namespace) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=get_args(Task), default=get_args(Task))
+    tasks = [*get_args(Task), *FEATURES]
+    parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--cells", nargs="+", choices=list(GATES), default=list(GATES))
     parser.add_argument("--implementation", choices=["auto", "kernel", "xla"], default="auto")
     parser.add_argument("--rounds", type=int, default=3)
@@ -98,7 +83,10 @@ def main() -> None:
     )
     print(f"{platform.machine()}, {os.cpu_count()} cores; {versions}")
     for task in options.tasks:
-        print_table(task, shapes, options)
+        if task in FEATURES:
+            FEATURES[task](options.rounds)
+        else:
+            print_table(task, shapes, options)
 
 
 if __name__ == "__main__":

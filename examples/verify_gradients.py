@@ -18,8 +18,7 @@ from jaxrnn import ops, ragged
 from jaxrnn.gradcheck import compare_gradients
 
 BATCH, TIME, FEATURES, HIDDEN = 3, 11, 5, 7
-LENGTHS = np.array([TIME, 4, 6])
-IDS, OFFSETS, ROWS = np.array([1, 6, 1, 0, 3]), [0, 3, 3, 5], np.array([0, 0, 0, 2, 2])
+LENGTHS = TIME, 4, 6
 
 
 def cells() -> Iterator[tuple[str, jaxrnn.Cell]]:
@@ -44,10 +43,10 @@ def cells() -> Iterator[tuple[str, jaxrnn.Cell]]:
     yield "LSTMCell, with every option", every_option
 
 
-def gru_unit(hidden_prev: Array, gates: Array) -> Array:
+def gru_unit(hidden_prev: Array, gates: Array, live: np.ndarray) -> Array:
     _, u, o = jnp.split(gates, 3, -1)
     hidden = sigmoid(u) * hidden_prev + (1 - sigmoid(u)) * jnp.tanh(o)
-    return jnp.where(LENGTHS[:, None] > 4, hidden, hidden_prev)
+    return jnp.where(live[:, None], hidden, hidden_prev)
 
 
 def gru_block_cell(
@@ -81,40 +80,45 @@ class Operator(NamedTuple):
         return {n: rng.normal(0, 0.5, shape).astype(np.float32) for n, shape in self.shapes.items()}
 
 
-INPUT, STATE, JOINED = (BATCH, FEATURES), (BATCH, HIDDEN), FEATURES + HIDDEN
-OPERATORS = {
-    "ops.gru_unit": Operator(
-        lambda hidden_prev, gates: ops.gru_unit(hidden_prev, gates, LENGTHS, 4),
-        gru_unit,
-        {"hidden_prev": STATE, "gates": (BATCH, 3 * HIDDEN)},
-    ),
-    "ops.gru_block_cell": Operator(
-        ops.gru_block_cell,
-        gru_block_cell,
-        {"x": INPUT, "h_prev": STATE, "w_ru": (JOINED, 2 * HIDDEN), "w_c": (JOINED, HIDDEN)}
-        | {"b_ru": (2 * HIDDEN,), "b_c": (HIDDEN,)},
-    ),
-    "ops.singa_gru_step": Operator(
-        ops.singa_gru_step,
-        singa_gru_step,
-        {"src": INPUT, "context": STATE}
-        | {f"w_{gate}_hx": (HIDDEN, FEATURES) for gate in "zrc"}
-        | {f"w_{gate}_hh": (HIDDEN, HIDDEN) for gate in "zrc"}
-        | {f"b_{gate}": (HIDDEN,) for gate in "zrc"},
-    ),
-    "ops.lstm_cell": Operator(
-        ops.lstm_cell,
-        lstm_cell,
-        {"x": INPUT, "h_prev": STATE, "c_prev": STATE}
-        | {"weight_ih": (FEATURES, 4 * HIDDEN), "weight_hh": (HIDDEN, 4 * HIDDEN)}
-        | {"bias_ih": (4 * HIDDEN,), "bias_hh": (4 * HIDDEN,)},
-    ),
-    "ragged.sequence_scatter": Operator(
-        lambda x, updates: ragged.sequence_scatter(x, IDS, updates, OFFSETS),
-        lambda x, updates: x.at[ROWS, IDS].add(updates),
-        {"x": STATE, "updates": IDS.shape},
-    ),
-}
+def operators(batch: int, features: int, hidden: int) -> dict[str, Operator]:
+    frame, state, joined = (batch, features), (batch, hidden), features + hidden
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(1, 2 * hidden, batch)
+    ids, offsets = rng.integers(0, hidden, lengths.sum()), np.cumsum([0, *lengths])
+    live, rows = np.arange(batch) % 3 != 1, np.repeat(np.arange(batch), lengths)
+    return {
+        "ops.gru_unit": Operator(
+            lambda hidden_prev, gates: ops.gru_unit(hidden_prev, gates, 4 + live, timestep=4),
+            lambda hidden_prev, gates: gru_unit(hidden_prev, gates, live),
+            {"hidden_prev": state, "gates": (batch, 3 * hidden)},
+        ),
+        "ops.gru_block_cell": Operator(
+            ops.gru_block_cell,
+            gru_block_cell,
+            {"x": frame, "h_prev": state, "w_ru": (joined, 2 * hidden), "w_c": (joined, hidden)}
+            | {"b_ru": (2 * hidden,), "b_c": (hidden,)},
+        ),
+        "ops.singa_gru_step": Operator(
+            ops.singa_gru_step,
+            singa_gru_step,
+            {"src": frame, "context": state}
+            | {f"w_{gate}_hx": (hidden, features) for gate in "zrc"}
+            | {f"w_{gate}_hh": (hidden, hidden) for gate in "zrc"}
+            | {f"b_{gate}": (hidden,) for gate in "zrc"},
+        ),
+        "ops.lstm_cell": Operator(
+            ops.lstm_cell,
+            lstm_cell,
+            {"x": frame, "h_prev": state, "c_prev": state}
+            | {"weight_ih": (features, 4 * hidden), "weight_hh": (hidden, 4 * hidden)}
+            | {"bias_ih": (4 * hidden,), "bias_hh": (4 * hidden,)},
+        ),
+        "ragged.sequence_scatter": Operator(
+            lambda x, updates: ragged.sequence_scatter(x, ids, updates, offsets),
+            lambda x, updates: x.at[rows, ids].add(updates),
+            {"x": state, "updates": ids.shape},
+        ),
+    }
 
 
 def main() -> None:
@@ -123,7 +127,7 @@ def main() -> None:
     for name, cell in cells():
         report = jaxrnn.check_gradients(cell, inputs, seq_lengths=LENGTHS, key=jax.random.key(1))
         print(f"{name}\n{report}\n")
-    for name, operator in OPERATORS.items():
+    for name, operator in operators(BATCH, FEATURES, HIDDEN).items():
         report = compare_gradients(operator.function, operator.equations, operator.draw(rng))
         print(f"{name}\n{report}\n")
     print("All gradients match.")

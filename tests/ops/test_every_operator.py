@@ -9,10 +9,12 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from examples.verify_gradients import BATCH, OPERATORS
+from examples.verify_gradients import operators
 from jaxrnn import ops
 from tests.cases import assert_close, assert_same_bits
 
+BATCH = 3
+OPERATORS = operators(BATCH, features=5, hidden=7)
 each_operator = pytest.mark.parametrize("name", OPERATORS)
 WITH_WEIGHTS = ["ops.gru_block_cell", "ops.singa_gru_step", "ops.lstm_cell"]
 

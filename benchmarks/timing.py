@@ -1,0 +1,65 @@
+"""The clock, and the tables that it fills."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+PAUSE = 0.1  # Seconds. A library's idle threads spin for a while, and would slow the next one.
+TURN = 0.1  # Seconds for which a library runs in each round.
+
+Call = Callable[[], Any]
+
+
+def time_turn(run: Call) -> float:
+    """The median of some calls, in milliseconds, after a pause and one call to warm up."""
+    time.sleep(PAUSE)
+    run()
+    durations: list[float] = []
+    while sum(durations) < TURN or len(durations) < 3:
+        start = time.perf_counter()
+        run()
+        durations.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(durations)
+
+
+def best_times(calls: Iterable[tuple[str, Call]], rounds: int) -> dict[str, float]:
+    """Times the calls in turn, and returns the best round of each name."""
+    calls, best = list(calls), {}
+    for _ in range(rounds):
+        for name, call in calls:
+            best[name] = min(best.get(name, np.inf), time_turn(call))
+    return best
+
+
+def jitted(function: Callable[..., Any], *operands: Any) -> Call:
+    """A call of a compiled function on operands that are already on the device."""
+    compiled, operands = jax.jit(function), jax.device_put(operands)
+    return lambda: jax.block_until_ready(compiled(*operands))
+
+
+def training(function: Callable[..., Any], primals: tuple[Any, ...], *others: Any) -> Call:
+    """`function(*primals, *others)`, and the gradients of `primals` for random cotangents."""
+
+    def both_passes(primals: Any, cotangents: Any, others: Any) -> Any:
+        results, pull_back = jax.vjp(lambda *args: function(*args, *others), *primals)
+        return results, pull_back(cotangents)
+
+    rng, types = np.random.default_rng(0), jax.eval_shape(function, *primals, *others)
+    cotangents = jax.tree.map(lambda t: rng.standard_normal(t.shape).astype(t.dtype), types)
+    return jitted(both_passes, primals, cotangents, others)
+
+
+def print_heading(title: str, labels: Iterable[str], figures: Iterable[str]) -> None:
+    labels, figures = list(labels), list(figures)
+    print(f"\n{title}\n")
+    print_row(*labels, *figures)
+    print_row(*["---"] * len(labels), *["---:"] * len(figures))
+
+
+def print_row(*cells: Any) -> None:
+    texts = [f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in cells]
+    print(f"| {' | '.join(texts)} |", flush=True)
