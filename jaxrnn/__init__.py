@@ -1,12 +1,14 @@
-"""Recurrent primitives for JAX. The Flax modules are in `jaxrnn.nnx`."""
+"""Recurrent primitives for JAX. The Flax modules are in `jaxrnn.nnx` and `jaxrnn.linen`."""
 
-from jaxrnn import ops, ragged
+from jaxrnn import exporting, ops, ragged
 from jaxrnn.cells import Cell, ElmanCell, GRUCell, LSTMCarry, LSTMCell, Product
 from jaxrnn.gradcheck import GradientReport, check_gradients
 from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack
 from jaxrnn.pytree import option
 from jaxrnn.regularization import add_decay, l2_penalty
 from jaxrnn.sequence import initialize_carry, scan, step
+
+exporting.register()
 
 __all__ = [
     "Bidirectional",

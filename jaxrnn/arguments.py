@@ -14,6 +14,10 @@ Shape = tuple[int, ...]
 _PAD = "Pad sequences to one length with `jaxrnn.ragged.pad`, and pass their `seq_lengths`."
 
 
+def sequence_axes(time_major: bool) -> tuple[str, ...]:
+    return ("time", "*batch", "features") if time_major else ("*batch", "time", "features")
+
+
 def as_inputs(name: str, value: Any, layer: Layer, axes: tuple[str, ...]) -> Array:
     """Checks floating inputs whose axes are named `axes`, "*batch" among them."""
     inputs = checks.as_array(name, value, _PAD)

@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import jax
-from jax import Array
-
 from jaxrnn.cells import Cell
 from jaxrnn.cells.noise import noise_options
-from jaxrnn.checks import dropout_rate, positive_int
+from jaxrnn.checks import dropout_rate
 from jaxrnn.pytree import Pytree, option
 
 
@@ -132,27 +129,6 @@ def check_layer(name: str, layer: Any) -> None:
             "`jaxrnn.GRUCell.init(key, in_features, hidden_features)`."
         )
     layer.check()
-
-
-def init_layer(
-    cell_type: type[Cell],
-    key: Array,
-    in_features: int,
-    hidden_features: int,
-    *,
-    num_layers: int,
-    bidirectional: bool,
-    dropout: float,
-    **cell_options: Any,
-) -> Layer:
-    """The layer of a Flax module, with fresh weights: a `Stack`, unwrapped if it has one layer."""
-    layers: list[Layer] = []
-    for keys in jax.random.split(key, (positive_int("num_layers", num_layers), 1 + bidirectional)):
-        features = layers[-1].out_features if layers else in_features
-        cells = [cell_type.init(key, features, hidden_features, **cell_options) for key in keys]
-        layers.append(Bidirectional(*cells) if bidirectional else cells[0])
-    stack = Stack(layers, dropout)
-    return stack if len(layers) > 1 else layers[0]
 
 
 def noise_sources(layer: Layer) -> list[str]:

@@ -1,9 +1,8 @@
 """The base of cells and layers: frozen dataclasses that are pytrees."""
 
 import dataclasses
-import pkgutil
 from collections.abc import Iterable
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -44,12 +43,11 @@ class Pytree:
     # JAX's own functions neither pickle nor survive `deepcopy` as themselves, so they go by name.
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: _FunctionName.of(value) or value for name, value in vars(self).items()}
+        return {name: FunctionName.of(value) or value for name, value in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            by_name = isinstance(value, _FunctionName)
-            vars(self)[name] = pkgutil.resolve_name(value) if by_name else value
+            vars(self)[name] = value.resolve() if isinstance(value, FunctionName) else value
 
 
 Node = TypeVar("Node", bound=Pytree)
@@ -68,9 +66,17 @@ def with_fields(node: Node, /, **fields: Any) -> Node:
     return changed
 
 
-class _FunctionName(str):
+class FunctionName(str):
+    """The name of one of JAX's own functions, such as "jax.nn:relu"."""
+
+    _HOMES: ClassVar = {"jax.nn": jax.nn, "jax.numpy": jnp}
+
     @classmethod
     def of(cls, value: Any) -> Self | None:
         name = getattr(value, "__name__", "")
-        homes = [home for home in (jax.nn, jnp) if name and getattr(home, name, None) is value]
-        return cls(f"{homes[0].__name__}:{name}") if homes else None
+        homes = [h for h, module in cls._HOMES.items() if name and vars(module).get(name) is value]
+        return cls(f"{homes[0]}:{name}") if homes else None
+
+    def resolve(self) -> Any:
+        home, _, name = self.partition(":")
+        return getattr(self._HOMES[home], name)

@@ -67,8 +67,7 @@ def scan(
         ([6.0, 9.0], [[1.0, 3.0, 6.0], [4.0, 9.0, 0.0]])
     """
     check_layer("layer", layer)
-    axes = ("time", "*batch", "features") if time_major else ("*batch", "time", "features")
-    inputs = arguments.as_inputs("inputs", inputs, layer, axes)
+    inputs = arguments.as_inputs("inputs", inputs, layer, arguments.sequence_axes(time_major))
     settings = _settings(implementation, reverse=reverse, time_major=time_major)
     *batch, _ = inputs.shape
     steps = batch.pop(settings.time_axis(inputs))

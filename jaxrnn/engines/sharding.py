@@ -1,6 +1,6 @@
 """Keeps a scan data parallel under `shard_map` and on meshes with Explicit axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -15,14 +15,16 @@ def split_by_rows(
     cell: Cell, carry: Carry, inputs: Array, flags: Flags, time_axis: int
 ) -> tuple[Cell, Carry, Array, Flags]:
     """On Explicit axes, shards the batch of every operand like that of `inputs`, and no more."""
-    sharding = jax.typeof(inputs).sharding
-    if not sharding.mesh.explicit_axes:
+    # An array that came from the host is on no mesh, even if the others are.
+    meshes = [jax.typeof(a).sharding.mesh for a in jax.tree.leaves((inputs, cell, carry, flags))]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
         return cell, carry, inputs, flags
 
     def place(tree: Any, axes: list[Any]) -> Any:
-        return jax.sharding.reshard(tree, sharding.update(spec=PartitionSpec(*axes)))
+        return jax.sharding.reshard(tree, NamedSharding(mesh, PartitionSpec(*axes)))
 
-    batch = list(sharding.spec)[:-1]
+    batch = list(jax.typeof(inputs).sharding.spec)[:-1]
     del batch[time_axis]
     tokens = [*batch[:time_axis], None, *batch[time_axis:]]
     return place(cell, []), place(carry, batch), place(inputs, tokens), place(flags, tokens)
@@ -34,19 +36,27 @@ def replicated(like: Array) -> NamedSharding | None:
     return sharding.update(spec=PartitionSpec()) if sharding.mesh.explicit_axes else None
 
 
+def shard_like(other: Any, array: Array) -> Array:
+    """On Explicit axes, gives `array` the sharding of `other`."""
+    sharding = jax.typeof(array).sharding
+    if not sharding.mesh.explicit_axes:
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=jax.typeof(other).sharding.spec))
+
+
 def vary_together(tree: Any) -> Any:
     """Under `shard_map`, lets all arrays vary over the same axes. The transpose is a `psum`."""
+    axes = frozenset[str]().union(*map(_varying, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda array: vary_over(axes, array), tree)
 
-    def varying(array: Array) -> frozenset[str]:
-        return jax.typeof(array).manual_axis_type.varying
 
-    axes = frozenset[str]().union(*map(varying, jax.tree.leaves(tree)))
+def vary_over(axes: Iterable[str], array: Array) -> Array:
+    missing = tuple(sorted(set(axes) - _varying(array)))
+    return lax.pcast(array, missing, to="varying") if missing else array
 
-    def vary(array: Array) -> Array:
-        missing = tuple(sorted(axes - varying(array)))
-        return lax.pcast(array, missing, to="varying") if missing else array
 
-    return jax.tree.map(vary, tree)
+def _varying(array: Array) -> frozenset[str]:
+    return jax.typeof(array).manual_axis_type.varying
 
 
 def per_shard(

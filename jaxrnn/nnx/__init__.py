@@ -1,5 +1,6 @@
-"""Flax NNX modules. They own parameters and call `jaxrnn.scan`."""
+"""Flax NNX modules. They own parameters, and call `jaxrnn.scan` or `jaxrnn.step`."""
 
-from jaxrnn.nnx.sequence import GRU, LSTM, Elman
+from jaxrnn.nnx.cells import ElmanCell, GRUCell, LSTMCell, RecurrentCell
+from jaxrnn.nnx.sequence import GRU, LSTM, Elman, Recurrent
 
-__all__ = ["GRU", "LSTM", "Elman"]
+__all__ = ["GRU", "LSTM", "Elman", "ElmanCell", "GRUCell", "LSTMCell", "Recurrent", "RecurrentCell"]

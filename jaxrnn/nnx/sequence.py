@@ -2,89 +2,56 @@
 
 from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import ArrayLike, Bool, Float, Integer
 
-from jaxrnn.arguments import as_inputs
-from jaxrnn.cells import Carry, Cell, ElmanCell, GRUCell, LSTMCell
-from jaxrnn.checks import check_floating_dtype
+from jaxrnn import cells
+from jaxrnn.cells import Carry
 from jaxrnn.engines import Implementation
-from jaxrnn.layers import Layer, init_layer, noise_sources
-from jaxrnn.sequence import scan
+from jaxrnn.layers import Layer
+from jaxrnn.modules import calls
+from jaxrnn.nnx.base import LayerModule, draw_layer, split_options
 
 
-class _Recurrent(nnx.Module):
-    _cell_type: ClassVar[type[Cell]]
+class Recurrent(LayerModule):
+    """Any layer as a module that is called like Flax's `RNN`: an imported one, or your own cell.
+
+    Args:
+        layer: Its weights become the module's parameters.
+        dtype: What inputs are cast to, and so the dtype of the products and the outputs. By
+            default, as in Flax, the wider of the dtypes of the inputs and the weights.
+        time_major: The default for calls, as are the next four.
+        return_carry: Whether a call returns `(carry, outputs)`.
+        reverse: Whether to read from the end.
+        keep_order: Whether outputs then stay in input order. Flax's default is that they do not.
+        deterministic: Whether to turn noise off. `.train()` and `.eval()` set it.
+        implementation: As for `jaxrnn.scan`.
+        rngs: Noise is drawn from its `dropout` stream.
+    """
 
     def __init__(
         self,
-        in_features: int,
-        hidden_features: int,
+        layer: Layer,
         *,
-        num_layers: int = 1,
-        bidirectional: bool = False,
-        dropout: float = 0.0,
         dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
         time_major: bool = False,
         return_carry: bool = False,
         reverse: bool = False,
+        keep_order: bool = True,
         deterministic: bool = False,
         implementation: Implementation = "auto",
-        rngs: nnx.Rngs,
-        **cell_options: Any,
+        rngs: nnx.Rngs | None = None,
     ) -> None:
-        """Makes the module.
-
-        Args:
-            in_features: Width of an input frame.
-            hidden_features: Width of the state, in each direction.
-            num_layers: How many layers to stack.
-            bidirectional: Whether each layer reads both ways, which doubles the output's width.
-            dropout: The rate of dropout between layers, drawn from the `dropout` stream.
-            dtype: What inputs are cast to, and so the dtype of the products and the outputs. By
-                default, as in Flax, the wider of the inputs' dtype and `param_dtype`.
-            param_dtype: The dtype of the weights.
-            time_major: The default for calls.
-            return_carry: The default for calls.
-            reverse: The default for calls.
-            deterministic: The default for calls. `.train()` and `.eval()` set it.
-            implementation: As for `jaxrnn.scan`.
-            rngs: Weights are drawn from its `params` stream.
-            **cell_options: For the cell's `init`: initialisers, `use_bias` and the cell's options.
-        """
-        if dtype is not None:
-            check_floating_dtype("dtype", dtype)
-        layer = init_layer(
-            self._cell_type,
-            rngs.params(),
-            in_features,
-            hidden_features,
-            num_layers=num_layers,
-            bidirectional=bidirectional,
-            dropout=dropout,
-            param_dtype=param_dtype,
-            **cell_options,
+        super().__init__(
+            layer,
+            dtype=dtype,
+            deterministic=deterministic,
+            implementation=implementation,
+            rngs=rngs,
         )
-        self.weights = nnx.data(jax.tree.map(nnx.Param, layer))
-        # A module without noise holds no stream, so calling it changes nothing.
-        self.rngs = rngs.dropout.fork() if noise_sources(layer) else None
-        self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.dtype, self.param_dtype = dtype, param_dtype
-        self.time_major, self.return_carry, self.reverse = time_major, return_carry, reverse
-        self.deterministic = deterministic
-        self.implementation: Implementation = implementation
-
-    @property
-    def layer(self) -> Layer:
-        """The current weights as a plain layer, for `jaxrnn.scan` and `jaxrnn.step`."""
-        return jax.tree.map(
-            lambda param: param[...], self.weights, is_leaf=lambda node: isinstance(node, nnx.Param)
-        )
+        self.time_major, self.return_carry = time_major, return_carry
+        self.reverse, self.keep_order = reverse, keep_order
 
     def __call__(
         self,
@@ -95,67 +62,84 @@ class _Recurrent(nnx.Module):
         return_carry: bool | None = None,
         time_major: bool | None = None,
         reverse: bool | None = None,
+        keep_order: bool | None = None,
         mask: Bool[ArrayLike, "*batch time"] | None = None,
         reset: Bool[ArrayLike, "*batch time"] | None = None,
         deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Any:
-        """Returns `outputs`, or `(carry, outputs)` with `return_carry`. See `jaxrnn.scan`.
-
-        The carry is a `Stack`'s, or that of the one layer. `reverse=True` keeps the outputs in
-        input order, like Flax's `reverse=True, keep_order=True`.
-        """
-        layer = self.layer
-        deterministic = self.deterministic if deterministic is None else deterministic
-        carry, outputs = scan(
-            layer,
-            self._cast(as_inputs("inputs", inputs, layer, ("*batch", "time", "features"))),
+        """Returns `outputs`, or `(carry, outputs)` with `return_carry`. See `jaxrnn.scan`."""
+        return calls.run_sequence(
+            self,
+            self.layer,
+            self._noise_keys(rngs),
+            inputs,
             initial_carry=initial_carry,
             seq_lengths=seq_lengths,
+            return_carry=return_carry,
+            time_major=time_major,
+            reverse=reverse,
+            keep_order=keep_order,
             mask=mask,
             reset=reset,
-            reverse=self.reverse if reverse is None else reverse,
-            time_major=self.time_major if time_major is None else time_major,
-            key=None if self.rngs is None or deterministic else self.rngs(),
             deterministic=deterministic,
-            implementation=self.implementation,
         )
-        return_carry = self.return_carry if return_carry is None else return_carry
-        return (carry, outputs) if return_carry else outputs
 
-    def set_view(self, deterministic: bool | None = None) -> None:
-        """Lets `nnx.view` turn dropout on and off.
+
+class _Fresh(Recurrent):
+    _cell_type: ClassVar[type[cells.Cell]]
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout: float = 0.0,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        """Makes the module, with fresh weights.
 
         Args:
-            deterministic: Whether to turn dropout off.
+            in_features: Width of an input frame.
+            hidden_features: Width of the state, in each direction.
+            num_layers: How many layers to stack. The carry is a `Stack`'s, unless there is one.
+            bidirectional: Whether each layer reads both ways, which doubles the output's width.
+            dropout: The rate of dropout between layers.
+            rngs: Weights are drawn from its `params` stream, and noise from `dropout`.
+            **options: Those of `Recurrent`; those of the cell's `init`, `param_dtype` and the
+                initialisers among them; and `kernel_metadata`, `recurrent_kernel_metadata` and
+                `bias_metadata`, as in Flax.
         """
-        if deterministic is not None:
-            self.deterministic = deterministic
-
-    def _cast(self, inputs: Array) -> Array:
-        if self.dtype is None:
-            return inputs.astype(jnp.result_type(inputs, self.param_dtype))
-        return inputs.astype(self.dtype)
+        own = split_options(Recurrent, options)
+        form = {"num_layers": num_layers, "bidirectional": bidirectional, "dropout": dropout}
+        layer = draw_layer(self._cell_type, rngs, in_features, hidden_features, options, **form)
+        super().__init__(layer, rngs=rngs, **own)
+        self.hidden_features = hidden_features
 
 
-class GRU(_Recurrent):
+class GRU(_Fresh):
     """Layers of `jaxrnn.GRUCell`, called like Flax's `RNN`.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> gru = GRU(12, 64, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))
         >>> gru(jnp.ones((3, 20, 12)), seq_lengths=[20, 7, 0]).shape
         (3, 20, 128)
     """
 
-    _cell_type = GRUCell
+    _cell_type = cells.GRUCell
 
 
-class LSTM(_Recurrent):
+class LSTM(_Fresh):
     """Layers of `jaxrnn.LSTMCell`, called like Flax's `RNN`."""
 
-    _cell_type = LSTMCell
+    _cell_type = cells.LSTMCell
 
 
-class Elman(_Recurrent):
+class Elman(_Fresh):
     """Layers of `jaxrnn.ElmanCell`, called like Flax's `RNN`."""
 
-    _cell_type = ElmanCell
+    _cell_type = cells.ElmanCell

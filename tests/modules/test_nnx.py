@@ -4,12 +4,14 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jaxrnn
-from jaxrnn.nnx import GRU, LSTM, Elman
+from jaxrnn.nnx import GRU, LSTM, Elman, GRUCell, Recurrent
 from tests.cases import Case, assert_close, assert_same_bits, uses_kernel
 
-INPUTS = Case("gru", flags=()).inputs
+KEY, INPUTS = jax.random.key(0), Case("gru", flags=()).inputs
 
 
 def load(module, layer):
@@ -98,22 +100,52 @@ def test_plain_jit_may_close_over_a_module_and_gets_the_kernel():
     assert uses_kernel(lambda inputs: module(inputs), INPUTS)
 
 
-@pytest.mark.parametrize(
-    ("options", "given", "expected"),
-    [
-        ({"dtype": jnp.bfloat16}, jnp.float32, jnp.bfloat16),
-        ({"param_dtype": jnp.bfloat16}, jnp.bfloat16, jnp.bfloat16),
-        ({"param_dtype": jnp.bfloat16}, jnp.float32, jnp.float32),
-        ({}, jnp.bfloat16, jnp.float32),
-    ],
-)
-def test_dtypes(options, given, expected):
-    module = GRU(3, 4, rngs=nnx.Rngs(0), **options)
-    assert module.layer.w_h.dtype == options.get("param_dtype", jnp.float32)
-    assert_same_bits(
-        module(INPUTS.astype(given)),
-        jaxrnn.scan(module.layer, INPUTS.astype(given).astype(expected))[1],
-    )
+def test_noise_may_come_from_the_call():
+    module = Recurrent(jaxrnn.GRUCell.init(jax.random.key(0), 3, 4, zoneout=0.5))
+    with pytest.raises(ValueError, match=r"`zoneout=0.5`, so it needs `rngs`.*eval"):
+        module(INPUTS)
+    first, again, other = (module(INPUTS, rngs=nnx.Rngs(dropout=seed)) for seed in (0, 0, 1))
+    assert_same_bits(first, again)
+    assert (first != other).any()
+
+
+def test_a_cell_in_flaxs_rnn_obeys_train_and_eval():
+    rnn = nnx.RNN(GRUCell(3, 4, zoneout=0.5, rngs=nnx.Rngs(0)))
+    assert (rnn(INPUTS) != rnn(INPUTS)).any()
+    rnn.eval()
+    assert_close(rnn(INPUTS), jaxrnn.scan(rnn.cell.layer, INPUTS, deterministic=True)[1])
+
+
+def test_an_ensemble_under_nnx_vmap():
+    members = nnx.vmap(lambda key: LSTM(3, 4, rngs=nnx.Rngs(key)))(jax.random.split(KEY, 2))
+    gradient = nnx.grad(lambda module: jnp.sin(module(INPUTS)).sum())
+    alone = [gradient(LSTM(3, 4, rngs=nnx.Rngs(key))) for key in jax.random.split(KEY, 2)]
+    assert_close(nnx.jit(nnx.vmap(gradient))(members), jax.tree.map(lambda *a: np.stack(a), *alone))
+
+
+def test_an_abstract_module_has_the_same_graph():
+    graph, _ = nnx.split(nnx.eval_shape(lambda: GRU(3, 4, num_layers=2, rngs=nnx.Rngs(0))))
+    module = GRU(3, 4, num_layers=2, rngs=nnx.Rngs(1))
+    assert graph == nnx.graphdef(module)
+    assert_same_bits(nnx.merge(graph, nnx.state(module))(INPUTS), module(INPUTS))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_partitioning_metadata(axis_type):
+    plain = {"kernel_init": nnx.initializers.normal(0.5), "bias_init": nnx.initializers.normal(1)}
+    expected = LSTM(3, 3, rngs=nnx.Rngs(0), **plain)(INPUTS)
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (axis_type,))):
+        module = LSTM(
+            3,
+            3,
+            kernel_init=nnx.with_partitioning(plain["kernel_init"], (None, "model")),
+            bias_init=nnx.with_partitioning(plain["bias_init"], ("model",)),
+            recurrent_kernel_metadata={"out_sharding": (None, "model")},
+            rngs=nnx.Rngs(0),
+        )
+        specs = [P(None, "model"), P(None, "model"), P("model")]
+        assert [weight.sharding.spec for weight in jax.tree.leaves(module.layer)] == specs
+        assert_close(nnx.jit(lambda module: module(INPUTS))(module), expected)
 
 
 def test_mistakes_are_named():

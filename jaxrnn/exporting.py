@@ -1,0 +1,50 @@
+"""Lets `jax.export` serialise a function that takes or returns our layers and named tuples."""
+
+import json
+from typing import Any
+
+import jax
+
+from jaxrnn import cells, layers, ops, ragged
+from jaxrnn.pytree import FunctionName
+
+_NAMED_TUPLES = (
+    *(cells.LSTMCarry, ragged.Batch, ragged.Packing),
+    *(ops.GRUBlockGrad, ops.GRUBlockResult, ops.LSTMCellResult, ops.LSTMCellWeights),
+)
+_LAYERS = (
+    *(cells.ElmanCell, cells.GRUCell, cells.LSTMCell),
+    *(layers.Bidirectional, layers.Reversed, layers.Stack),
+)
+
+
+def register() -> None:
+    for kind in _NAMED_TUPLES:
+        jax.export.register_namedtuple_serialization(
+            kind, serialized_name=f"jaxrnn.{kind.__name__}"
+        )
+    for kind in _LAYERS:
+        jax.export.register_pytree_node_serialization(
+            kind,
+            serialized_name=f"jaxrnn.{kind.__name__}",
+            serialize_auxdata=_write_options,
+            deserialize_auxdata=_read_options,
+        )
+
+
+def _write_options(options: tuple[Any, ...]) -> bytes:
+    def by_name(function: Any) -> dict[str, str]:
+        if (name := FunctionName.of(function)) is None:
+            raise ValueError(
+                f"A cell with the activation {function!r} cannot be an argument of a serialised "
+                "function: only those in `jax.nn` and `jax.numpy` have names. Pass the cell's "
+                "weights, and make the cell inside the function."
+            )
+        return {"function": name}
+
+    return json.dumps(options, default=by_name).encode()
+
+
+def _read_options(data: bytes) -> tuple[Any, ...]:
+    options = json.loads(data, object_hook=lambda named: FunctionName(named["function"]).resolve())
+    return tuple(tuple(option) if isinstance(option, list) else option for option in options)

@@ -1,0 +1,96 @@
+"""Modules that run over whole sequences."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+from flax import linen
+from jax import Array
+from jaxtyping import ArrayLike, Bool, Float, Integer
+
+from jaxrnn.cells import Carry
+from jaxrnn.layers import Layer
+from jaxrnn.linen.base import LayerModule
+from jaxrnn.linen.sources import Fresh, FreshElman, FreshGRU, FreshLSTM, Given
+from jaxrnn.modules import calls
+
+
+class _Sequence(LayerModule):
+    _: KW_ONLY
+    time_major: bool = False
+    return_carry: bool = False
+    reverse: bool = False
+    keep_order: bool = True
+
+    @linen.compact
+    def __call__(
+        self,
+        inputs: Float[ArrayLike, "*batch time features"],
+        *,
+        initial_carry: Carry | None = None,
+        seq_lengths: Integer[ArrayLike, "*batch"] | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+        mask: Bool[ArrayLike, "*batch time"] | None = None,
+        reset: Bool[ArrayLike, "*batch time"] | None = None,
+        deterministic: bool | None = None,
+        init_key: Array | None = None,
+    ) -> Any:
+        """Returns `outputs`, or `(carry, outputs)` with `return_carry`. See `jaxrnn.scan`.
+
+        Flax's `Bidirectional` passes `init_key`. A carry of zeros has no use for it.
+        """
+        return calls.run_sequence(
+            self,
+            self._layer(inputs),
+            self._next_key,
+            inputs,
+            initial_carry=initial_carry,
+            seq_lengths=seq_lengths,
+            return_carry=return_carry,
+            time_major=time_major,
+            reverse=reverse,
+            keep_order=keep_order,
+            mask=mask,
+            reset=reset,
+            deterministic=deterministic,
+        )
+
+
+class Recurrent(Given, _Sequence):
+    """Any layer as a module that is called like Flax's `RNN`. `init` returns that layer's weights.
+
+    Its other attributes are the arguments of `jaxrnn.nnx.Recurrent`.
+    """
+
+
+class _Stacked(Fresh, _Sequence):
+    _: KW_ONLY
+    num_layers: int = 1
+    bidirectional: bool = False
+    dropout: float = 0.0
+
+    @linen.nowrap
+    def _first_layer(self, key: Array, in_features: int, **form: Any) -> Layer:
+        form = {name: getattr(self, name) for name in ("num_layers", "bidirectional", "dropout")}
+        return super()._first_layer(key, in_features, **form)
+
+
+class GRU(_Stacked, FreshGRU):
+    """Layers of `jaxrnn.GRUCell`, called like Flax's `RNN`. The options are `jaxrnn.nnx.GRU`'s.
+
+    Examples:
+        >>> import jax
+        >>> gru, inputs = GRU(64, num_layers=2, bidirectional=True), jax.numpy.ones((3, 20, 12))
+        >>> gru.apply(gru.init(jax.random.key(0), inputs), inputs, seq_lengths=[20, 7, 0]).shape
+        (3, 20, 128)
+    """
+
+
+class LSTM(_Stacked, FreshLSTM):
+    """Layers of `jaxrnn.LSTMCell`, called like Flax's `RNN`."""
+
+
+class Elman(_Stacked, FreshElman):
+    """Layers of `jaxrnn.ElmanCell`, called like Flax's `RNN`."""

@@ -1,0 +1,68 @@
+"""Draws a module's layer, and keeps the metadata that Flax's initialisers attach to weights."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxrnn.cells import Cell
+from jaxrnn.checks import positive_int
+from jaxrnn.layers import Bidirectional, Layer, Stack
+
+Box = Callable[[Array], Any]
+Unbox = Callable[[Any], tuple[Array, Box]]
+"""Parts what an initialiser returned into an array, and a way to box another like it."""
+
+# Which of `Cell.init`'s initialisers draws each weight.
+INITIALISERS = {
+    "w_x": "kernel_init",
+    "w_proj": "kernel_init",
+    "w_h": "recurrent_kernel_init",
+    "b_x": "bias_init",
+    "b_h": "bias_init",
+}
+
+
+def draw_layer(
+    cell_type: type[Cell],
+    key: Array,
+    in_features: int,
+    hidden_features: int,
+    unbox: Unbox,
+    options: Mapping[str, Any],
+    *,
+    num_layers: int = 1,
+    bidirectional: bool = False,
+    dropout: float = 0.0,
+) -> Layer:
+    """A `Stack`, unwrapped if it has one layer, with each weight boxed as its initialiser did.
+
+    Args:
+        options: For each cell's `init`.
+    """
+    boxes: dict[str, Box] = {}
+
+    def unboxing(name: str) -> Callable[..., Array]:
+        initialiser = options.get(name, inspect.signature(Cell.init).parameters[name].default)
+
+        def draw(*args: Any) -> Array:
+            array, boxes[name] = unbox(initialiser(*args))
+            return array
+
+        return draw
+
+    def box(path: Any, weight: Array) -> Any:
+        name = INITIALISERS.get(path[-1].name, "")
+        return boxes[name](weight) if name in boxes else weight
+
+    plain = {**options, **{name: unboxing(name) for name in INITIALISERS.values()}}
+    shape = positive_int("num_layers", num_layers), 2 if bidirectional else 1
+    layers: list[Layer] = []
+    for keys in jax.random.split(key, shape):
+        features = layers[-1].out_features if layers else in_features
+        cells = [cell_type.init(key, features, hidden_features, **plain) for key in keys]
+        layers.append(Bidirectional(*cells) if bidirectional else cells[0])
+    stack = Stack(layers, dropout)
+    return jax.tree.map_with_path(box, stack if len(layers) > 1 else layers[0])

@@ -1,0 +1,111 @@
+"""An NNX module around a layer."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxrnn import checks
+from jaxrnn.cells import Cell
+from jaxrnn.engines import Implementation
+from jaxrnn.layers import Layer, check_layer, noise_sources
+from jaxrnn.modules import weights
+
+
+class LayerModule(nnx.Module):
+    """Holds a layer's weights as parameters, and the stream for its noise."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        *,
+        dtype: DTypeLike | None = None,
+        deterministic: bool = False,
+        implementation: Implementation = "auto",
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        if dtype is not None:
+            checks.check_floating_dtype("dtype", dtype)
+        self.weights = nnx.data(jax.tree.map(_as_param, layer, is_leaf=_is_param))
+        check_layer("layer", layer := self.layer)
+        # A module without noise holds no stream, so calling it changes nothing.
+        self.rngs = rngs.dropout.fork() if rngs is not None and noise_sources(layer) else None
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.dtype, self.deterministic = dtype, deterministic
+        self.implementation: Implementation = implementation
+
+    @property
+    def layer(self) -> Layer:
+        """The current weights as a plain layer, for `jaxrnn.scan` and `jaxrnn.step`."""
+        return jax.tree.map(lambda param: param[...], self.weights, is_leaf=_is_param)
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Lets `nnx.view` turn noise on and off.
+
+        Args:
+            deterministic: Whether to turn dropout and zoneout off.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _noise_keys(self, rngs: nnx.Rngs | nnx.RngStream | None) -> Callable[[], Array]:
+        def next_key() -> Array:
+            # Flax's `Bidirectional` passes a stream of its own, which is for carries.
+            stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs
+            if stream is None:
+                raise ValueError(
+                    f"The module holds {noise_sources(self.layer)[0]}, so it needs `rngs` for "
+                    "training, or `.eval()`."
+                )
+            return stream()
+
+        return next_key
+
+
+def split_options(module_type: type, options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the arguments of a module's constructor out of `options`."""
+    names = inspect.signature(module_type.__init__).parameters
+    return {name: options.pop(name) for name in names if name in options}
+
+
+def draw_layer(
+    cell_type: type[Cell],
+    rngs: nnx.Rngs,
+    in_features: int,
+    hidden_features: int,
+    options: dict[str, Any],
+    **form: Any,
+) -> Layer:
+    """A fresh layer whose weights are parameters, with their metadata."""
+    metadata = {
+        name: options.pop(name.replace("_init", "_metadata"), {})
+        for name in dict.fromkeys(weights.INITIALISERS.values())
+    }
+
+    def as_param(path: Any, boxed: Any) -> nnx.Param:
+        return nnx.Param(boxed, **metadata.get(weights.INITIALISERS.get(path[-1].name, ""), {}))
+
+    key = rngs.params()
+    layer = weights.draw_layer(
+        cell_type, key, in_features, hidden_features, _unbox, options, **form
+    )
+    return jax.tree.map_with_path(as_param, layer)
+
+
+def _unbox(value: Any) -> tuple[Array, weights.Box]:
+    if isinstance(value, nnx.VariableMetadata):
+        return value.raw_value, lambda array: dataclasses.replace(value, raw_value=array)
+    return value, lambda array: array
+
+
+def _is_param(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _as_param(weight: Any) -> nnx.Variable:
+    return weight if _is_param(weight) else nnx.Param(weight)
