@@ -10,7 +10,7 @@ from typing import get_args
 import jax
 import numpy as np
 
-from benchmarks import operators
+from benchmarks import operators, transforms
 from benchmarks import options as cell_options
 from benchmarks.libraries import PEERS, Runner, with_jaxrnn
 from benchmarks.timing import best_times, print_heading, print_row
@@ -19,6 +19,7 @@ from benchmarks.work import GATES, SHAPES, Shape, Task, Work, random_shapes
 FEATURES = {
     "options": cell_options.print_table,
     "operators": operators.print_operators,
+    "transforms": transforms.print_table,
     "helpers": operators.print_ragged_helpers,
 }
 

@@ -39,10 +39,8 @@ def load(split: str) -> Recordings:
     with np.load(DATA) as data:
         seen = data["train_frames"]
         frames = (data[f"{split}_frames"] - seen.mean(0)) / seen.std(0)
-        lengths, speakers = np.diff(data[f"{split}_offsets"]), data[f"{split}_labels"]
-    padded = np.zeros((len(lengths), lengths.max(), FEATURES), np.float32)
-    padded[np.arange(lengths.max()) < lengths[:, None]] = frames
-    return Recordings(padded, lengths, speakers)
+        offsets, speakers = data[f"{split}_offsets"], data[f"{split}_labels"]
+    return Recordings(*jaxrnn.ragged.pad(jaxrnn.ragged.to_list(frames, offsets)), speakers)
 
 
 def init_model(key: jax.Array) -> Model:

@@ -1,23 +1,16 @@
 """Whole programs: the examples, the documentation's snippets, and a bare import."""
 
-import os
+import concurrent.futures
+import ipaddress
 import re
-import subprocess
-import sys
-from pathlib import Path
+import socket
 
 import matplotlib.image
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.programs import ROOT, python
+
 PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python" in p.read_text()]
-
-
-def python(*arguments, cwd=ROOT, **environment):
-    command, environment = [sys.executable, *map(str, arguments)], os.environ | environment
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def test_the_speaker_example_learns_on_the_kernel(tmp_path):
@@ -43,6 +36,46 @@ def test_the_gradients_of_every_cell_and_operator_are_printed():
     printed = python(ROOT / "examples/verify_gradients.py").stdout
     assert printed.count("vs jax.grad") == 10
     assert printed.endswith("All gradients match.\n")
+
+
+def test_the_policy_learns_to_remember_and_acts_as_it_learns():
+    printed = python(ROOT / "examples/episodes.py").stdout
+    assert float(re.search(r"right at the end: (\S+)%", printed)[1]) > 90
+    assert float(re.search(r"between step and scan: (\S+)", printed)[1]) < 1e-4
+
+
+DATA_PARALLEL = ROOT / "examples/data_parallel.py", "--epochs", 3
+
+
+def final_losses(printed):
+    return {way: float(loss) for way, loss in re.findall(r"^(\w+): +loss (\S+)", printed, re.M)}
+
+
+def test_every_way_to_shard_reaches_the_loss_of_one_device():
+    losses = final_losses(python(*DATA_PARALLEL).stdout)
+    assert list(losses) == ["single", "pmap", "shard_map", "auto", "explicit"]
+    assert losses["single"] < 1  # It starts at log 9.
+    assert losses == pytest.approx(dict.fromkeys(losses, losses["single"]), rel=1e-3)
+
+
+def test_two_processes_reach_the_loss_of_one_device():
+    found = socket.getaddrinfo(socket.gethostname(), None)
+    if not all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found):
+        pytest.skip("JAX's CPU collectives use this host's name, which is not on loopback")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+
+    def run(process):
+        cluster = "--coordinator", address, "--processes", 2, "--process-id", process
+        ways = "--ways", "single", "shard_map", "explicit"
+        return python(*DATA_PARALLEL, *ways, *cluster, "--cpu-devices", 1).stdout
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for printed in pool.map(run, range(2)):
+            assert "2 devices in 2 processes" in printed
+            losses = final_losses(printed)
+            assert len(losses) == 3
+            assert losses == pytest.approx(dict.fromkeys(losses, losses["single"]), rel=1e-3)
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)

@@ -69,12 +69,15 @@ def test_shard_map(implementation, expected):
         loss, gradients = training(implementation=implementation)(*args)
         return jax.lax.psum(loss, "data"), gradients
 
-    assert_close(train(*placed(mesh, *specs)), expected)
+    compiled = train.lower(*placed(mesh, *specs)).compile()
+    assert_close(compiled(*placed(mesh, *specs)), expected)
+    assert "all-gather" not in compiled.as_text()
 
 
 def test_pmap(expected):
     shards = [array.reshape(4, 4, *array.shape[1:]) for array in ARGS[1:]]
     train = jax.pmap(training(implementation="kernel"), in_axes=(None, 0, 0))
+    assert "all-gather" not in train.lower(CASE.layer, *shards).compile().as_text()
     loss, (d_layer, d_inputs) = jax.device_get(train(CASE.layer, *shards))
     totals = jax.tree.map(lambda array: array.sum(0), (loss, d_layer))
     assert_close((totals, d_inputs.reshape(CASE.inputs.shape)), expected)
@@ -85,3 +88,34 @@ def test_initialize_carry_is_sharded_like_the_frame():
     frame = jax.device_put(CASE.inputs[:, 0], NamedSharding(mesh, P("data")))
     for part in jax.tree.leaves(jaxrnn.initialize_carry(CASE.layer, frame)):
         assert part.sharding.spec == P("data", None)
+
+
+@pytest.mark.parametrize("on_mesh", ["layer", "initial_carry", "seq_lengths"])
+def test_inputs_from_the_host_meet_a_sharded_operand(on_mesh):
+    operands = {"layer": CASE.layer, "initial_carry": CASE.carry, "seq_lengths": ARGS[2]}
+    expected = jaxrnn.scan(inputs=CASE.inputs, **operands)
+    with jax.set_mesh(jax.make_mesh((2,), ("any",), (AxisType.Explicit,))):
+        operands[on_mesh] = jax.tree.map(
+            lambda a: jax.device_put(a, P() if len(a) % 2 else P("any")), operands[on_mesh]
+        )
+        assert_close(jaxrnn.scan(inputs=CASE.inputs, **operands), expected)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_options_and_noise_on_a_mesh(axis_type):
+    shapes = {"peephole": (3, 4), "w_proj": (4, 3)}
+    options = {"extra_shapes": shapes, "zoneout": 0.2, "recurrent_dropout": 0.2}
+    cell = Case("lstm", hidden=4, cell_options=options).layer
+    stack = jaxrnn.Stack([cell, cell], dropout=0.2)
+
+    def loss(layer, inputs, lengths):
+        outputs = jaxrnn.scan(layer, inputs, seq_lengths=lengths, key=jax.random.key(0))[1]
+        return jnp.sin(outputs).sum()
+
+    train = jax.jit(jax.grad(loss, (0, 1)))
+    expected = train(stack, *ARGS[1:])
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (axis_type,))):
+        args = jax.device_put(stack, P()), *jax.device_put(ARGS[1:], P("data"))
+        compiled = train.lower(*args).compile()
+        assert_close(compiled(*args), expected)
+    assert "all-gather" not in compiled.as_text()

@@ -1,6 +1,7 @@
 """The default engine under JAX's transforms, against plain autodiff."""
 
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,11 @@ import pytest
 
 import jaxrnn
 from tests.cases import Case, assert_close, uses_kernel
+from tests.programs import python
+from tests.test_options import OPTIONS, combination
 
-CASE = Case(("bidirectional", "lstm", "gru_before"), batch=(4,), hidden=3, flags=("seq_lengths",))
+FORM = ("stack", ("bidirectional", "lstm", "gru_before"), ("bidirectional", "gru", "elman"))
+CASE = Case(FORM, batch=(4,), hidden=3, flags=("seq_lengths",))
 LENGTHS = CASE.options["seq_lengths"]
 ARGS = CASE.layer, CASE.inputs, LENGTHS
 ENSEMBLE = jax.tree.map(lambda w: jnp.stack([w, -w, 0.5 * w]), CASE.layer)
@@ -45,6 +49,16 @@ def in_cond(loss):
     return lambda *args: jax.lax.cond(args[2][0] > 0, loss, lambda *_: 0.0, *args)
 
 
+def in_scan(loss):
+    def looped(layer, inputs, lengths):
+        def body(total, scale):
+            return total + loss(jax.tree.map(lambda w: scale * w, layer), inputs, lengths), None
+
+        return jax.lax.scan(body, 0.0, jnp.array([1.0, -0.5]))[0]
+
+    return looped
+
+
 BY_ROW, BY_MEMBER = (None, 0, 0), (0, None, None)
 TRANSFORMS = {
     "jvp": lambda f: forward_mode(f)(*ARGS),
@@ -63,6 +77,7 @@ TRANSFORMS = {
     ),
     "checkpoint": lambda f: gradients(jax.checkpoint(f))(*ARGS),
     "cond": lambda f: gradients(in_cond(f))(*ARGS),
+    "lax.scan": lambda f: gradients(in_scan(f))(*ARGS),
 }
 
 
@@ -78,14 +93,44 @@ def test_a_transform_matches_autodiff(name):
 def test_vmap_over_rows_is_one_call_of_each_kernel():
     loss = functools.partial(loss_with, "auto")
     text = jax.jit(gradients(summed(jax.vmap(loss, BY_ROW)))).lower(*ARGS).as_text()
-    assert text.count("@jaxrnn_backward_") == 2  # One for each direction.
+    assert text.count("@jaxrnn_backward_") == 4  # One for each cell.
     assert "stablehlo.while" not in text
 
 
-def test_with_jit_disabled():
-    case = Case("gru", batch=(2,), time=3)
+@pytest.fixture(scope="module")
+def expected():
+    return jax.jit(gradients(functools.partial(loss_with, "autodiff")))(*ARGS)
+
+
+train = gradients(functools.partial(loss_with, "auto"))
+
+
+def test_with_jit_disabled(expected):
     with jax.disable_jit():
-        case.check("auto")
+        assert_close(train(*ARGS), expected)
+
+
+def test_x64(expected):
+    with jax.enable_x64():
+        assert_close(jax.jit(train)(*ARGS), expected)
+        wide = *jax.tree.map(np.float64, ARGS[:2]), LENGTHS
+        exact = jax.jit(gradients(functools.partial(loss_with, "autodiff")))(*wide)
+        assert_close(jax.jit(train)(*wide), exact, 1e-12)
+
+
+def test_noise_and_every_option_under_higher_derivatives_and_vmap():
+    case, options, _ = combination("lstm", OPTIONS)
+    clean = np.where(case.live[..., None], case.inputs, 0)
+
+    def per_example(implementation):
+        def loss(layer, inputs, lengths):
+            given = {"seq_lengths": lengths, "implementation": implementation, **options}
+            return jnp.sin(jaxrnn.scan(layer, inputs, **given)[1]).sum()
+
+        mapped = jax.jit(jax.vmap(gradients(penalty(loss)), BY_ROW))
+        return mapped(case.layer, clean, case.options["seq_lengths"])
+
+    assert_close(per_example("kernel"), per_example("autodiff"))
 
 
 def test_no_tracer_leaks():
@@ -94,7 +139,7 @@ def test_no_tracer_leaks():
 
 
 def test_debug_nans_finds_a_nan_and_invents_none():
-    case = Case("gru")
+    case = CASE
     clean, d_outputs = (np.where(case.live[..., None], a, 0) for a in (case.inputs, case.d_outputs))
     with jax.debug_nans():
         _, pull_back = jax.vjp(lambda layer: case.scan(layer, inputs=clean), case.layer)
@@ -104,14 +149,63 @@ def test_debug_nans_finds_a_nan_and_invents_none():
 
 
 def test_an_export_for_every_platform_holds_the_scan():
-    loss = functools.partial(loss_with, "auto")
-    train = jax.jit(lambda *args: jax.tree.leaves(gradients(loss)(CASE.layer, *args)))
+    step = jax.jit(functools.partial(train, CASE.layer))
     rows, time = jax.export.symbolic_shape("rows, time")
     types = (
         jax.ShapeDtypeStruct((rows, time, 3), np.float32),
         jax.ShapeDtypeStruct((rows,), np.int32),
     )
-    exported = jax.export.export(train, platforms=("cpu", "cuda", "tpu"))(*types)
+    exported = jax.export.export(step, platforms=("cpu", "cuda", "tpu"))(*types)
     assert "jaxrnn_forward_" not in exported.mlir_module()
-    assert uses_kernel(train, *ARGS[1:])
-    assert_close(exported.call(CASE.inputs, np.int32(LENGTHS)), train(*ARGS[1:]))
+    assert uses_kernel(step, *ARGS[1:])
+    assert_close(exported.call(CASE.inputs, np.int32(LENGTHS)), step(*ARGS[1:]))
+
+
+RELOAD = """
+import pathlib, pickle, sys, jax, jaxrnn
+folder = pathlib.Path(sys.argv[1])
+exported = jax.export.deserialize(bytearray((folder / "exported").read_bytes()))
+results = exported.call(*pickle.loads((folder / "args").read_bytes()))
+(folder / "results").write_bytes(pickle.dumps(results))
+"""
+
+
+def test_an_export_is_reloaded_in_a_fresh_process(expected, tmp_path):
+    def both(*args):
+        return train(*args), jaxrnn.scan(*args[:2], seq_lengths=args[2])
+
+    args = *ARGS[:2], np.int32(LENGTHS)
+    (tmp_path / "exported").write_bytes(jax.export.export(jax.jit(both))(*args).serialize())
+    (tmp_path / "args").write_bytes(pickle.dumps(args))
+    python("-c", RELOAD, tmp_path)
+    trained, scanned = pickle.loads((tmp_path / "results").read_bytes())
+    assert_close(trained, expected)
+    assert jax.tree.structure(trained) == jax.tree.structure(expected)
+    assert isinstance(scanned[0][0][0], jaxrnn.LSTMCarry)
+
+
+def test_options_survive_serialisation_or_are_refused():
+    def round_trip(**options):
+        cell = jaxrnn.LSTMCell.init(jax.random.key(0), 2, 2, **options)
+        exported = jax.export.export(jax.jit(lambda cell: cell))(cell)
+        assert jax.export.deserialize(exported.serialize()).out_tree == jax.tree.structure(cell)
+
+    round_trip(zoneout=(0.1, 0.2), cell_clip=3, activation_fn=jax.nn.gelu, gate_fn=jnp.sin)
+    with pytest.raises(ValueError, match=r"only those in `jax\.nn` and `jax\.numpy` have"):
+        round_trip(activation_fn=lambda a: a)
+
+
+CACHED = """
+import pathlib, pickle, sys, jax
+from tests.test_transforms import ARGS, train
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_log_compiles", True)
+pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(jax.jit(train)(*ARGS)))
+"""
+
+
+def test_a_training_step_comes_from_the_persistent_cache(expected, tmp_path):
+    results, cache = tmp_path / "results", str(tmp_path / "cache")
+    logs = [python("-c", CACHED, results, JAX_COMPILATION_CACHE_DIR=cache).stderr for _ in range(2)]
+    assert ["cache hit for 'jit_" in log for log in logs] == [False, True]
+    assert_close(pickle.loads(results.read_bytes()), expected)
