@@ -5,7 +5,6 @@ refuse forward mode, and would make `grad(vmap(...))` compute a weight gradient 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from jaxrnn.cells import Carry, Cell, usage
-from jaxrnn.engines import sharding, xla
+from jaxrnn.engines import platforms, sharding, xla
 from jaxrnn.engines.common import Flags, Settings, Unsupported, carry_dtype, is_small
 from jaxrnn.engines.primitive import BatchAxes, Op
 
@@ -99,11 +98,6 @@ def _op(
 ) -> Op:
     """The op that runs the engines' function called `name`."""
 
-    def cpu_kernel(*args: Any) -> Any:
-        from jaxrnn.engines import cpu  # Loads LLVM, so not before a kernel is wanted.
-
-        return getattr(cpu, name)(settings, *args, **options)
-
-    scan: Callable[..., Any] = functools.partial(getattr(xla, name), settings, **options)
-    kernel = None if settings.implementation == "xla" else cpu_kernel
-    return Op(name, scan, in_axes, out_axes, kernel, insist=settings.implementation == "kernel")
+    scan = functools.partial(getattr(xla, name), settings, **options)
+    lowerings = functools.partial(platforms.lowering, name, settings, options)
+    return Op(name, scan, in_axes, out_axes, lowerings, insist=settings.implementation == "kernel")

@@ -1,8 +1,8 @@
 """One JAX primitive, under which a kernel is only a faster lowering of a scan.
 
 The primitive carries an `Op`. Its type, its derivatives and its value on every platform come from
-`Op.scan`. Only the lowering for CPU looks at `Op.cpu_kernel`, so no transform can meet a kernel
-that it does not understand.
+`Op.scan`. Only lowering looks at `Op.lowerings`, so no transform can meet a kernel that it does
+not understand.
 """
 
 import dataclasses
@@ -24,6 +24,18 @@ BatchAxes = tuple[int | None, ...]
 PyTreeDef = Any
 
 
+class Lowering(NamedTuple):
+    """How one platform runs an op. Both are the same function as `Op.scan`.
+
+    Attributes:
+        scan: In plain JAX, arranged for this platform.
+        kernel: For one device. It may raise `Unsupported`.
+    """
+
+    scan: Callable[..., Any]
+    kernel: Callable[..., Any] | None = None
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Op:
     """A function of pytrees whose rows are independent.
@@ -33,7 +45,7 @@ class Op:
         scan: The definition, in plain JAX. It returns a tuple.
         in_axes: Per argument, the first batch axis of its arrays, or `None` for weights.
         out_axes: The same per result. A result without batch axes is a sum over the batch.
-        cpu_kernel: The same function for one CPU device. It may raise `Unsupported`.
+        lowerings: Takes the name of a platform. Without it, all of them run `scan`.
         insist: Whether it is an error for no kernel to run.
         transpose: For an op that is linear in its last arguments: takes the other arguments and
             the cotangents of the results, and returns the cotangents of the last arguments.
@@ -43,7 +55,7 @@ class Op:
     scan: Callable[..., Any]
     in_axes: BatchAxes
     out_axes: BatchAxes
-    cpu_kernel: Callable[..., Any] | None = None
+    lowerings: Callable[[str], Lowering] | None = None
     insist: bool = False
     transpose: Callable[..., Any] | None = None
 
@@ -56,6 +68,9 @@ class Op:
         """Whether the scan closes over traced values, which the primitive's rules would miss."""
         leaves, tree = jax.tree.flatten(args)
         return _trace(self, tree, *map(jax.typeof, leaves)).closes_over_tracers
+
+    def lowering(self, platform: str) -> Lowering:
+        return self.lowerings(platform) if self.lowerings else Lowering(self.scan)
 
     def __repr__(self) -> str:
         return self.name
@@ -142,13 +157,17 @@ def _stacked(op: Op) -> Op:
     def shift(axes: BatchAxes) -> BatchAxes:
         return tuple(None if axis is None else axis + 1 for axis in axes)
 
-    kernel = op.cpu_kernel
+    def lowerings(platform: str) -> Lowering:
+        scan, kernel = op.lowering(platform)
+        looped = kernel and (lambda *args: lax.map(lambda one: kernel(*one), args))
+        return Lowering(jax.vmap(scan), looped)
+
     return dataclasses.replace(
         op,
         scan=jax.vmap(op.scan),
         in_axes=shift(op.in_axes),
         out_axes=shift(op.out_axes),
-        cpu_kernel=kernel and (lambda *args: lax.map(lambda one: kernel(*one), args)),
+        lowerings=lowerings,
         transpose=op.transpose and jax.vmap(op.transpose),
     )
 
@@ -156,17 +175,16 @@ def _stacked(op: Op) -> Op:
 # Lowering
 
 
-def _lower(context: Any, *operands: Any, op: Op, tree: PyTreeDef, on_cpu: bool) -> Any:
-    if op.cpu_kernel is not None:
+def _lower(context: Any, *operands: Any, op: Op, tree: PyTreeDef, platform: str) -> Any:
+    scan, kernel = op.lowering(platform)
+    if kernel is not None:
         try:
-            if not on_cpu:
-                raise Unsupported("there is a kernel only for CPU")
-            kernel = _on_each_device(context, _flat(op.cpu_kernel, tree))
-            return mlir.lower_fun(kernel)(context, *operands)
+            local = _on_each_device(context, _flat(kernel, tree))
+            return mlir.lower_fun(local)(context, *operands)
         except Unsupported as reason:
             if op.insist:
                 raise reason.for_caller() from None
-    return mlir.lower_fun(_flat(op.scan, tree))(context, *operands)
+    return mlir.lower_fun(_flat(scan, tree))(context, *operands)
 
 
 def _on_each_device(context: Any, kernel: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
@@ -193,5 +211,6 @@ _op_p.def_abstract_eval(lambda *types, op, tree: _trace(op, tree, *types).types)
 ad.primitive_jvps[_op_p] = _jvp
 ad.primitive_transposes[_op_p] = _transpose
 batching.fancy_primitive_batchers[_op_p] = _batch
-mlir.register_lowering(_op_p, functools.partial(_lower, on_cpu=False))
-mlir.register_lowering(_op_p, functools.partial(_lower, on_cpu=True), platform="cpu")
+mlir.register_lowering(_op_p, functools.partial(_lower, platform="other"))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(_op_p, functools.partial(_lower, platform=_platform), _platform)
