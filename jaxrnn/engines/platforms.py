@@ -4,7 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from jaxrnn.engines import xla
+from jaxrnn.engines import accelerator, xla
 from jaxrnn.engines.common import Settings, Unsupported
 from jaxrnn.engines.primitive import Lowering
 
@@ -16,6 +16,8 @@ def lowering(name: str, settings: Settings, options: dict[str, bool], platform: 
         return getattr(_kernel_engine(platform), name)(settings, *args, **options)
 
     scan = functools.partial(getattr(xla, name), settings, **options)
+    if platform != "cpu":
+        scan = functools.partial(scan, arrangement=accelerator.ARRANGEMENT)
     return Lowering(scan, None if settings.implementation == "xla" else kernel)
 
 

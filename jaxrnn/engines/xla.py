@@ -6,41 +6,64 @@ would survive a zero cotangent, so every path from such a row to a gradient has 
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxrnn.cells import Carry, Cell, Gates, Product, step
-from jaxrnn.engines import sharding
-from jaxrnn.engines.common import (
-    Flags,
-    ProductGradient,
-    Settings,
-    carry_dtype,
-    cell_gradient,
-    is_small,
-)
+from jaxrnn.engines.common import Flags, Settings, carry_dtype, cell_gradient, is_small
+from jaxrnn.engines.products import Products, where
+
+
+class Arrangement(NamedTuple):
+    """How a platform likes its scan. No result depends on it, but for rounding.
+
+    Attributes:
+        hoists: Whether the input product covers all steps, before the loop.
+        loop: Stands in for `lax.scan`.
+    """
+
+    hoists: bool = False
+    loop: Callable[..., tuple[Carry, Any]] = lax.scan
+
+
+_PLAIN = Arrangement()
 
 
 def forward(
-    settings: Settings, cell: Cell, carry: Carry, inputs: Array, flags: Flags, *, save: bool
+    settings: Settings,
+    cell: Cell,
+    carry: Carry,
+    inputs: Array,
+    flags: Flags,
+    *,
+    save: bool,
+    arrangement: Arrangement = _PLAIN,
 ) -> tuple[Carry, Array, Any]:
     """Returns the final carry, the outputs and, with `save`, the residuals."""
     time_axis = settings.time_axis(inputs)
     inputs, flags = _time_first((inputs, flags), time_axis)
-    products = _Products(cell, inputs, settings.precision)
+    products = Products(cell, inputs, settings.precision)
+    frames = inputs
+    if arrangement.hoists:
+        frames = products.multiply(cell.input_product, where(flags.live, inputs))
 
-    def advance(carry: Carry, x: Array, flags: Flags) -> tuple[Carry, Any]:
+    def advance(carry: Carry, frame: Array, flags: Flags) -> tuple[Carry, Any]:
         weights = _RowWeights(products, flags.live)
         read = jax.tree.map(lambda w: _guard(flags.live, w) if is_small(w, cell) else w, cell)
-        from_x = weights.dot(cell.input_product, x)
+        if arrangement.hoists:
+            from_x = tuple(jnp.split(frame, len(cell.input_product.blocks)))
+        else:
+            from_x = weights.dot(cell.input_product, frame)
         carry, output, residuals = step.forward(read, weights, flags.noise, carry, from_x)
-        return carry, (output.astype(x.dtype), residuals if save else None)
+        return carry, (output.astype(inputs.dtype), residuals if save else None)
 
-    carry, (outputs, residuals) = _walk(advance, carry, inputs, flags, down=settings.reverse)
-    return carry, jnp.moveaxis(_where(flags.live, outputs), 0, time_axis), residuals
+    carry, (outputs, residuals) = _walk(
+        advance, carry, frames, flags, arrangement, down=settings.reverse
+    )
+    return carry, jnp.moveaxis(where(flags.live, outputs), 0, time_axis), residuals
 
 
 def backward(
@@ -53,6 +76,7 @@ def backward(
     d_outputs: Array,
     *,
     input_gradient: bool,
+    arrangement: Arrangement = _PLAIN,
 ) -> tuple[Cell, Carry, Array | None]:
     """Returns the gradients of the cell, the initial carry and, if asked, the inputs.
 
@@ -60,7 +84,7 @@ def backward(
     """
     time_axis = settings.time_axis(inputs)
     inputs, flags, d_outputs = _time_first((inputs, flags, d_outputs), time_axis)
-    products = _Products(cell, inputs, settings.precision)
+    products = Products(cell, inputs, settings.precision)
     used: list[Product] = []
     names: list[str] = []  # Both are filled when `retreat` is traced.
 
@@ -76,14 +100,14 @@ def backward(
             for _, value, d_result in weights.pulled_back
         ]
         stacked = jnp.concatenate(d_from_x), terms, [d_weight for _, d_weight in weights.gradients]
-        return d_carry, _where(flags.live, stacked)
+        return d_carry, where(flags.live, stacked)
 
-    d_outputs = _where(flags.live, d_outputs).astype(carry_dtype(inputs))
+    d_outputs = where(flags.live, d_outputs).astype(carry_dtype(inputs))
     d_carry, (d_from_x, terms, d_attributes) = _walk(
-        retreat, d_carry, (residuals, d_outputs), flags, down=not settings.reverse
+        retreat, d_carry, (residuals, d_outputs), flags, arrangement, down=not settings.reverse
     )
 
-    gradients = [products.gradient(cell.input_product, _where(flags.live, inputs), d_from_x)]
+    gradients = [products.gradient(cell.input_product, where(flags.live, inputs), d_from_x)]
     for product, (values, d_results) in zip(used, terms, strict=True):
         gradients.append(
             products.gradient(product, values, d_from_x if d_results is None else d_results)
@@ -91,7 +115,7 @@ def backward(
     totals = [d_weight.sum(range(inputs.ndim - 1)) for d_weight in d_attributes]
     d_inputs = None
     if input_gradient:
-        d_inputs = _where(flags.live, products.pull_back(cell.input_product, d_from_x))
+        d_inputs = where(flags.live, products.pull_back(cell.input_product, d_from_x))
         d_inputs = jnp.moveaxis(d_inputs.astype(inputs.dtype), 0, time_axis)
     return cell_gradient(cell, gradients, zip(names, totals, strict=True)), d_carry, d_inputs
 
@@ -101,6 +125,7 @@ def _walk(
     carry: Carry,
     sequences: Any,
     flags: Flags,
+    arrangement: Arrangement,
     *,
     down: bool,
 ) -> tuple[Carry, Any]:
@@ -113,28 +138,17 @@ def _walk(
         frame, flags = at_t
         keep = None if flags.reset is None else ~flags.reset
         if not down:
-            carry = _where(keep, carry)
-        stepped, results = step_rows(_where(flags.live, carry), frame, flags)
-        carry = _where(flags.live, stepped, carry)
-        return _where(keep, carry) if down else carry, results
+            carry = where(keep, carry)
+        stepped, results = step_rows(where(flags.live, carry), frame, flags)
+        carry = where(flags.live, stepped, carry)
+        return where(keep, carry) if down else carry, results
 
-    return lax.scan(masked_step, carry, (sequences, flags), reverse=down)
-
-
-def _where(flag: Array | None, values: Any, others: Any = None) -> Any:
-    """Takes the rows of `values` where `flag` is true or `None`, and `others` or zero elsewhere."""
-    if flag is None:
-        return values
-
-    def choose(value: Array, other: Any = 0) -> Array:
-        return jnp.where(jnp.expand_dims(flag, range(flag.ndim, value.ndim)), value, other)
-
-    return jax.tree.map(choose, values, *([] if others is None else [others]))
+    return arrangement.loop(masked_step, carry, (sequences, flags), reverse=down)
 
 
 def _guard(live: Array | None, value: Array) -> Array:
     """`value` itself, but no derivative passes in a row that is not live."""
-    return _where(live, value, lax.stop_gradient(value))
+    return where(live, value, lax.stop_gradient(value))
 
 
 def _time_first(sequences: Any, time_axis: int) -> Any:
@@ -145,52 +159,16 @@ def _same(some: Gates, others: Gates) -> bool:
     return len(some) == len(others) and all(map(operator.is_, some, others))
 
 
-class _Products:
-    """A cell's products, with operands in the dtype of the inputs and sums in the carry's."""
-
-    def __init__(self, cell: Cell, inputs: Array, precision: str) -> None:
-        self._cell, self._precision = cell, precision
-        self._operand_dtype, self._sum_dtype = inputs.dtype, carry_dtype(inputs)
-
-    def multiply(self, product: Product, row: Array) -> Array:
-        weight, bias = product.parameters(self._cell)
-        result = self._contract(row, weight, ([0], [0]))
-        return result if bias is None else result + bias
-
-    def pull_back(self, product: Product, d_result: Array) -> Array:
-        weight, _ = product.parameters(self._cell)
-        return self._contract(d_result, weight.T, ([d_result.ndim - 1], [0]))
-
-    def gradient(self, product: Product, values: Array, d_results: Array) -> ProductGradient:
-        tokens = list(range(values.ndim - 1))
-        summed = sharding.replicated(d_results)
-        d_weight = self._contract(values, d_results, (tokens, tokens), out_sharding=summed)
-        d_bias = d_results.sum(tokens) if product.has_bias(self._cell) else None
-        return ProductGradient(product, d_weight, d_bias)
-
-    def _contract(
-        self, left: Array, right: Array, axes: tuple[list[int], list[int]], out_sharding: Any = None
-    ) -> Array:
-        return lax.dot_general(
-            left.astype(self._operand_dtype),
-            right.astype(self._operand_dtype),
-            (axes, ((), ())),
-            precision=self._precision,
-            preferred_element_type=self._sum_dtype,
-            out_sharding=out_sharding,
-        )
-
-
 class _RowWeights:
     """The `Weights` of one row at one step."""
 
-    def __init__(self, products: _Products, live: Array | None) -> None:
+    def __init__(self, products: Products, live: Array | None) -> None:
         self._products, self._live = products, live
         self.pulled_back: list[tuple[Product, Array, Gates]] = []
         self.gradients: list[tuple[str, Array]] = []
 
     def dot(self, product: Product, value: Array) -> Gates:
-        result = self._products.multiply(product, _where(self._live, value))
+        result = self._products.multiply(product, where(self._live, value))
         return tuple(jnp.split(_guard(self._live, result), len(product.blocks)))
 
     def dot_t(self, product: Product, value: Array, d_result: Gates) -> Array:
