@@ -4,9 +4,7 @@
     forward_loop    the two kernels
     backward_loop
     walk            their way through rows and steps
-    graph           a cell's step as a graph,
-    nodes, tracing  the values in it, and how a jaxpr becomes them
-    plan            that graph as stages over tables
+    plan            a step's graph, from `engines/symbolic`, as stages over tables
     layout          those tables in memory
     pointwise       code for a stage's elementwise math,
     vector_math     for each operation in it,

@@ -14,14 +14,16 @@ from jax import Array
 
 from jaxrnn.cells import Cell, Noise, Product
 from jaxrnn.engines.common import ProductGradient, cell_gradient
-from jaxrnn.engines.cpu import graph, pointwise, tiles
+from jaxrnn.engines.cpu import pointwise, tiles
 from jaxrnn.engines.cpu.code import Int
 from jaxrnn.engines.cpu.handler import Buffer, Kernel, Task
 from jaxrnn.engines.cpu.layout import Layout, Packed, Route
 from jaxrnn.engines.cpu.plan import Per, Planner, Table, TableProduct
 from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.tiles import Matrix
+from jaxrnn.engines.cpu.vector_math import OPERATIONS
 from jaxrnn.engines.cpu.walk import Walk
+from jaxrnn.engines.symbolic import graph
 
 CHUNK_TOKENS = 160  # Each chunk rewrites the weight gradients, and a longer one leaves the cache.
 
@@ -61,7 +63,7 @@ class BackwardLoop:
         time_major: bool,
         input_gradient: bool,
     ) -> None:
-        step = graph.backward_step(cell, noise_widths)
+        step = graph.backward_step(cell, noise_widths, OPERATIONS)
         self.trace = trace = step.trace
         planner = Planner(step.d_next_carry, step.noise, trace.shared)
         residuals = jax.tree.map(lambda node: planner.read(Per.RESIDUAL, node), step.residuals)

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxrnn.cells import Cell, Noise
-from jaxrnn.engines.cpu import graph
 from jaxrnn.engines.cpu.handler import Kernel, Task
 from jaxrnn.engines.cpu.layout import Layout, Packed, Route
 from jaxrnn.engines.cpu.plan import Per, Planner, TableProduct
 from jaxrnn.engines.cpu.targets import Target
+from jaxrnn.engines.cpu.vector_math import OPERATIONS
 from jaxrnn.engines.cpu.walk import Walk
+from jaxrnn.engines.symbolic import graph
 
 CHUNK_TOKENS = 96  # Enough rows for the input product to run at full speed.
 
@@ -43,7 +44,7 @@ class ForwardLoop:
     def __init__(
         self, cell: Cell, noise_widths: Noise, target: Target, time_major: bool, save: bool
     ) -> None:
-        step = graph.forward_step(cell, noise_widths)
+        step = graph.forward_step(cell, noise_widths, OPERATIONS)
         self.trace = trace = step.trace
         planner = Planner(step.carry, step.noise, trace.shared)
 

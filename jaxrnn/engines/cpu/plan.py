@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxrnn.cells import Product
-from jaxrnn.engines.cpu.nodes import Multiplication, Node, Operation
 from jaxrnn.engines.cpu.targets import PANEL
 from jaxrnn.engines.cpu.tiles import count_panels
+from jaxrnn.engines.symbolic.nodes import Multiplication, Node, Operation
 
 
 class Per(enum.Enum):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from jaxrnn.engines.cpu.code import Function, Index, Pointer, Vector
-from jaxrnn.engines.cpu.nodes import Constant, Node, Operation
 from jaxrnn.engines.cpu.plan import Place, Stage, Table
 from jaxrnn.engines.cpu.vector_math import OPERATIONS
+from jaxrnn.engines.symbolic.nodes import Constant, Node, Operation
 
 # Each operation spans several registers, which overlaps the long chains of tanh and σ. Half this
 # many lanes measured 5% slower forward, and twice as many no faster.

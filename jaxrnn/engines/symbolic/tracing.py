@@ -1,6 +1,6 @@
 """Turns a JAX function into nodes, and into what JAX is left to compute outside the kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.extend import core
 
 from jaxrnn.cells import Gates, Product
 from jaxrnn.engines.common import Unsupported
-from jaxrnn.engines.cpu.nodes import (
+from jaxrnn.engines.symbolic.nodes import (
     Constant,
     Filled,
     Literal,
@@ -24,7 +24,6 @@ from jaxrnn.engines.cpu.nodes import (
     Shared,
     Total,
 )
-from jaxrnn.engines.cpu.vector_math import OPERATIONS
 
 Value = Node | Outside
 
@@ -65,15 +64,15 @@ class SymbolicWeights:
 
 
 class Trace:
-    """The trace of one function of a cell.
+    """The trace of one function of a cell, for a kernel that has the named `operations`.
 
     Attributes:
         products: The function's products, in order.
         shared: The vectors that it needs JAX to compute beforehand.
     """
 
-    def __init__(self, cell: Any) -> None:
-        self._cell = cell
+    def __init__(self, cell: Any, operations: Collection[str]) -> None:
+        self._cell, self._operations = cell, operations
         self._weights = [Outside() for _ in jax.tree.leaves(cell)]
         self.products: list[Multiplication] = []
         self.shared: list[Shared] = []
@@ -130,7 +129,7 @@ class Trace:
             return [Filled(np.asarray(operands[0].value).astype(result.dtype), result)]
 
         if any(map(_varies, operands)):
-            if _is_elementwise(equation, operands):
+            if _is_elementwise(equation, operands, self._operations):
                 return [self._operation(equation, operands)]
             if not _is_linear(equation, operands):
                 raise _unsupported(next((o.cause for o in operands if _is_total(o)), name))
@@ -194,7 +193,7 @@ def _is_zero(value: Value) -> bool:
     return isinstance(value, Filled) and not value.value
 
 
-def _is_elementwise(equation: Any, operands: list[Any]) -> bool:
+def _is_elementwise(equation: Any, operands: list[Any], operations: Collection[str]) -> bool:
     name, results = equation.primitive.name, [atom.aval for atom in equation.outvars]
     if len(results) != 1 or results[0].ndim != 1 or any(map(_is_total, operands)):
         return False
@@ -209,7 +208,7 @@ def _is_elementwise(equation: Any, operands: list[Any]) -> bool:
     dtypes = {kind.dtype.name for kind in types}
     if types[0].dtype == bool and name not in _ON_TRUTH_VALUES:
         return False
-    return name in {*OPERATIONS, *_COPIES} and dtypes <= {"float32", "bool"}
+    return name in {*operations, *_COPIES} and dtypes <= {"float32", "bool"}
 
 
 def _is_linear(equation: Any, operands: list[Any]) -> bool:

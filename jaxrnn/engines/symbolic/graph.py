@@ -1,12 +1,13 @@
 """One step of a cell, for one row, as a graph of elementwise operations and products."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxrnn.cells import Cell, Noise, step
-from jaxrnn.engines.cpu.nodes import Node, Outside
-from jaxrnn.engines.cpu.tracing import SymbolicWeights, Trace
+from jaxrnn.engines.symbolic.nodes import Node, Outside
+from jaxrnn.engines.symbolic.tracing import SymbolicWeights, Trace
 
 
 class ForwardStep(NamedTuple):
@@ -34,11 +35,11 @@ class BackwardStep(NamedTuple):
     gradients: list[tuple[str, Outside]]
 
 
-def forward_step(cell: Cell, noise_widths: Noise) -> ForwardStep:
+def forward_step(cell: Cell, noise_widths: Noise, operations: Collection[str]) -> ForwardStep:
     def forward(cell: Cell, *operands: Any) -> Any:
         return step.forward(cell, SymbolicWeights(cell), *operands), ()
 
-    trace = Trace(cell)
+    trace = Trace(cell, operations)
     noise = jax.tree.map(lambda width: Node(width, boolean=True), noise_widths)
     carry = jax.tree.map(Node, cell.carry_features)
     from_x = tuple(map(Node, cell.input_product.block_widths(cell)))
@@ -46,7 +47,7 @@ def forward_step(cell: Cell, noise_widths: Noise) -> ForwardStep:
     return ForwardStep(trace, noise, carry, from_x, *results)
 
 
-def backward_step(cell: Cell, noise_widths: Noise) -> BackwardStep:
+def backward_step(cell: Cell, noise_widths: Noise, operations: Collection[str]) -> BackwardStep:
     names: list[str] = []  # Filled when `backward` is traced.
 
     def backward(cell: Cell, *operands: Any) -> Any:
@@ -55,7 +56,7 @@ def backward_step(cell: Cell, noise_widths: Noise) -> BackwardStep:
         names.extend(name for name, _ in weights.gradients)
         return results, [d_weight for _, d_weight in weights.gradients]
 
-    trace, forward = Trace(cell), forward_step(cell, noise_widths)
+    trace, forward = Trace(cell, operations), forward_step(cell, noise_widths, operations)
     residuals, d_next_carry, d_output = jax.tree.map(
         lambda node: Node(node.width), (forward.residuals, forward.next_carry, forward.output)
     )

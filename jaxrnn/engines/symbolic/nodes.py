@@ -26,7 +26,7 @@ class Constant(Node):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operation(Node):
-    """One of `vector_math.OPERATIONS`, applied to nodes and then to Python `options`."""
+    """One of the kernel's operations, applied to nodes and then to Python `options`."""
 
     name: str
     operands: tuple[Node, ...]
