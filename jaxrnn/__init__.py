@@ -1,6 +1,6 @@
 """Recurrent primitives for JAX. The Flax modules are in `jaxrnn.nnx` and `jaxrnn.linen`."""
 
-from jaxrnn import exporting, ops, ragged
+from jaxrnn import exporting, interop, ops, ragged
 from jaxrnn.cells import Cell, ElmanCell, GRUCell, LSTMCarry, LSTMCell, Product
 from jaxrnn.gradcheck import GradientReport, check_gradients
 from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack
@@ -25,6 +25,7 @@ __all__ = [
     "add_decay",
     "check_gradients",
     "initialize_carry",
+    "interop",
     "l2_penalty",
     "ops",
     "option",

@@ -1,0 +1,51 @@
+"""Other frameworks' packages, classes and tensors, none of which jaxrnn depends on."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrnn import checks
+
+
+def package(name: str) -> Any:
+    """Imports a framework, or a part of one."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name == (top := name.partition(".")[0]):
+            error.add_note(f"This converter needs it: `pip install {top}`.")
+        raise
+
+
+def class_name(value: Any) -> str:
+    return f"{type(value).__module__}.{type(value).__name__}"
+
+
+def known_class(value: Any, home: Any, names: Iterable[str], method: str) -> str | None:
+    """The first of the classes in `home` that `value` is, provided that it computes the same."""
+    for name in names:
+        if isinstance(value, known := getattr(home, name)):
+            if getattr(type(value), method) is not getattr(known, method):
+                raise ValueError(
+                    f"{class_name(value)} overrides `{name}.{method}`, so what it computes is not "
+                    f"known. If it is the same, copy its weights into a plain `{name}`."
+                )
+            return name
+    return None
+
+
+def to_numpy(name: str, value: Any) -> np.ndarray:
+    """A floating tensor as a copy, which training in the other framework cannot then change."""
+    dtype = str(getattr(value, "dtype", "")).removeprefix("torch.")
+    if any(mark in dtype for mark in ("int", "bool", "float8", "float4")):
+        raise ValueError(
+            f"`{name}` is {dtype}, and quantised tensors are not supported. Convert the model as "
+            "it was before quantisation."
+        )
+    if hasattr(value, "detach"):  # PyTorch's, which cannot hand bfloat16 to NumPy.
+        value = value.detach().cpu()
+        value = value.float().numpy().astype(jnp.bfloat16) if dtype == "bfloat16" else value.numpy()
+    return np.array(checks.as_numbers(name, value))

@@ -1,0 +1,133 @@
+"""Where a model may keep its nodes and weights, and damaged files."""
+
+import io
+
+import numpy as np
+import pytest
+
+from jaxrnn import interop
+from tests.interop.common import FEATURES, HIDDEN, INPUTS, assert_same
+from tests.interop.onnx_models import helper, model_of, onnx, recurrent, tensor
+
+NODE, STORED, FED = recurrent("GRU")
+make = helper.make_node
+
+
+def plain(stored=STORED):
+    return interop.from_onnx(model_of([NODE], stored))
+
+
+def without(name):
+    return {key: value for key, value in STORED.items() if key != name}
+
+
+def test_weights_in_constants_and_computed_from_them():
+    w_t = STORED["W"].transpose(0, 2, 1)
+    nodes = [
+        make("Constant", [], ["B"], value=tensor(STORED["B"])),
+        make("Constant", [], ["axes"], value_ints=[0]),
+        make("Transpose", ["w_t"], ["W"], perm=[0, 2, 1]),
+        make("Split", ["turned"], ["z", "n", "r"]),
+        make("Concat", ["z", "r", "n"], ["flat"], axis=0),
+        make("Unsqueeze", ["flat", "axes"], ["R"]),
+    ]
+    turned = STORED["R"].reshape(3, HIDDEN, HIDDEN)[[0, 2, 1]].reshape(-1, HIDDEN)
+    assert_same(
+        interop.from_onnx(model_of([*nodes, NODE], {"w_t": w_t, "turned": turned})), plain()
+    )
+
+
+def test_subgraphs_see_outer_names_and_shadow_them():
+    _, other, _ = recurrent("GRU", seed=1)
+    inner = model_of([NODE], {"W": other["W"]}).graph
+    deep = model_of([make("Loop", ["n", ""], ["Y"], body=inner)], {"R": other["R"]}).graph
+    branch = make("If", ["flag"], ["Z"], else_branch=deep, then_branch=model_of([NODE], {}).graph)
+    expected = plain(other | {"B": STORED["B"]}) + plain() + plain()
+    assert_same(interop.from_onnx(model_of([branch, NODE], STORED)), expected)
+
+    shadowed = make("Loop", ["n", ""], ["Y"], body=model_of([NODE], {}, {"W": other["W"]}).graph)
+    with pytest.raises(ValueError, match=r"weight `W` cannot be read.*not stored in the model"):
+        interop.from_onnx(model_of([shadowed], STORED))
+
+
+def test_a_node_in_a_local_function():
+    opsets = [helper.make_opsetid("", 14), helper.make_opsetid("own", 1)]
+    function = helper.make_function("own", "MyGRU", NODE.input, ["Y"], [NODE], opsets[:1])
+    call = make("MyGRU", NODE.input, ["Y"], domain="own")
+    model = model_of([call], STORED, FED, opset_imports=opsets, functions=[function])
+    assert_same(interop.from_onnx(model), plain())
+
+
+def test_files_and_external_data(tmp_path):
+    model, path = model_of([NODE], STORED), tmp_path / "model.onnx"
+    assert_same(interop.from_onnx(model.SerializeToString()), plain())
+    onnx.save(model, path, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    assert_same(interop.from_onnx(path), plain())
+    assert_same(interop.from_onnx(str(path)), plain())
+    with pytest.raises(ValueError, match="`W` is external data that was not loaded"):
+        interop.from_onnx(onnx.load(path, load_external_data=False))
+
+    data = tmp_path / "weights.bin"
+    data.write_bytes(data.read_bytes()[:-8])
+    with pytest.raises(ValueError, match="is damaged"):
+        interop.from_onnx(path)
+    data.unlink()
+    with pytest.raises(ValueError, match=r"weights\.bin"):
+        interop.from_onnx(path)
+    with pytest.raises(FileNotFoundError):
+        interop.from_onnx(tmp_path / "absent.onnx")
+
+
+def test_a_file_cut_anywhere_is_called_damaged():
+    whole = model_of([NODE], STORED).SerializeToString()
+    for content in [b"not a model", *(whole[:size] for size in range(len(whole)))]:
+        with pytest.raises(ValueError, match="is damaged, or is not an ONNX model"):
+            interop.from_onnx(content)
+
+
+def test_a_damaged_tensor_or_node():
+    model = model_of([NODE], STORED)
+    model.graph.initializer[0].raw_data = b"1234"
+    with pytest.raises(ValueError, match="The tensor `W` is damaged"):
+        interop.from_onnx(model)
+    turn = make("Transpose", ["w"], ["W"], perm=[7])
+    with pytest.raises(ValueError, match="The Transpose of `W` is damaged"):
+        interop.from_onnx(model_of([turn, NODE], without("W") | {"w": STORED["W"]}))
+    with pytest.raises(ValueError, match="has no LSTM, GRU or RNN node"):
+        interop.from_onnx(model_of([turn], {}))
+
+
+def test_quantised_nodes_and_weights_are_named():
+    node = make("DynamicQuantizeLSTM", ["X"], ["Y"], domain="com.microsoft")
+    with pytest.raises(ValueError, match=r"DynamicQuantizeLSTM node.*quantised"):
+        interop.from_onnx(model_of([NODE, node], STORED))
+    stored = without("W") | {"q": STORED["W"].astype(np.int8), "scale": np.float32(0.1)}
+    with pytest.raises(ValueError, match=r"`W`.*quantised \(DequantizeLinear\)"):
+        interop.from_onnx(model_of([make("DequantizeLinear", ["q", "scale"], ["W"]), NODE], stored))
+
+
+def test_a_learned_initial_state_is_not_lost_unasked():
+    spread = make("Expand", ["start", "shape"], ["h"])
+    zeros = model_of([spread, NODE], STORED | {"start": np.zeros(HIDDEN, np.float32)})
+    assert_same(interop.from_onnx(zeros), plain())
+    filled = make("ConstantOfShape", ["shape"], ["h"], value=tensor(np.float32([0.5])))
+    for model in (
+        model_of([NODE], STORED | {"h": FED["h"]}),
+        model_of([spread, NODE], STORED | {"start": FED["h"][0, 0]}),
+        model_of([filled, NODE], STORED),
+    ):
+        with pytest.raises(ValueError, match="`initial_h` is stored in the model"):
+            interop.from_onnx(model)
+        assert_same(interop.from_onnx(model, ignore_initial_state=True), plain())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore:You are using the legacy")
+@pytest.mark.filterwarnings("ignore:Exporting a model to ONNX with a batch_size other than 1")
+@pytest.mark.filterwarnings("ignore:Converting a tensor to a Python boolean")
+@pytest.mark.parametrize("folded", [True, False])
+def test_what_pytorch_exports(folded):
+    torch = pytest.importorskip("torch")
+    module, file = torch.nn.LSTM(FEATURES, HIDDEN, 2, bidirectional=True), io.BytesIO()
+    options = {"dynamo": False, "do_constant_folding": folded}
+    torch.onnx.export(module, (torch.tensor(INPUTS),), file, **options)
+    assert_same(tuple(interop.from_onnx(file.getvalue())), interop.from_torch(module).layers)
