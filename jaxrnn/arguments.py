@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,10 +13,17 @@ from jaxrnn.layers import Layer, noise_sources
 Shape = tuple[int, ...]
 
 _PAD = "Pad sequences to one length with `jaxrnn.ragged.pad`, and pass their `seq_lengths`."
+_TORCH_STATE = (
+    "PyTorch's state is `(h, c)`, each with a first axis for layers and directions. Here each cell "
+    "has its own carry, and an LSTM's is `(c, h)`: pass `(c[0], h[0])` to one, or "
+    "`tuple(zip(c, h))` to a `Stack`."
+)
 
 
 def sequence_axes(time_major: bool) -> tuple[str, ...]:
-    return ("time", "*batch", "features") if time_major else ("*batch", "time", "features")
+    if checks.boolean("time_major", time_major):
+        return "time", "*batch", "features"
+    return "*batch", "time", "features"
 
 
 def as_inputs(name: str, value: Any, layer: Layer, axes: tuple[str, ...]) -> Array:
@@ -23,20 +31,23 @@ def as_inputs(name: str, value: Any, layer: Layer, axes: tuple[str, ...]) -> Arr
     inputs = checks.as_array(name, value, _PAD)
     layout = f"[{', '.join(axes)}]"
     if not jnp.issubdtype(inputs.dtype, jnp.floating):
-        raise TypeError(
-            f"`{name}` must be floating, got {inputs.dtype}. Embed token ids first, and convert "
-            "measurements with `.astype(float)`."
-        )
+        fix = "Embed token ids first, and convert measurements with `.astype(float)`."
+        if isinstance(value, int | tuple) and inputs.ndim <= 1:
+            fix = f"Pass an array {layout}, not a size or a shape."
+        raise TypeError(f"`{name}` must be floating, got {inputs.dtype}. {fix}")
     if inputs.ndim < len(axes) - 1:
         raise ValueError(
             f"`{name}` must be {layout}, got shape {inputs.shape}. Give a series of scalars a "
             f"feature axis with `{name}[..., None]`; run a single frame with `step`."
         )
     if inputs.shape[-1] != layer.in_features:
+        fix = f"Put the features last, or make the layer with `in_features={inputs.shape[-1]}`."
+        stepping = name == "inputs" and "time" not in axes
+        if stepping and inputs.shape[-1] in jax.tree.leaves(layer.carry_features):
+            fix = "This looks like a carry: that comes first, and the inputs second."
         raise ValueError(
             f"`{name}` must be {layout} with the layer's {layer.in_features} features, got shape "
-            f"{inputs.shape}. Put the features last, or make the layer with "
-            f"`in_features={inputs.shape[-1]}`."
+            f"{inputs.shape}. {fix}"
         )
     return inputs
 
@@ -65,7 +76,9 @@ def as_flags(name: str, value: Any, inputs: Array) -> Array | None:
         return None
     flags, expected = checks.as_array(name, value, _PAD), inputs.shape[:-1]
     if flags.size and flags.dtype != bool:
-        raise TypeError(f"`{name}` must be boolean, got {flags.dtype}. Pass `{name} != 0`.")
+        lengths = name == "mask" and 0 < flags.ndim < len(expected)
+        fix = "Pass lengths as `seq_lengths`." if lengths else f"Pass `{name} != 0`."
+        raise TypeError(f"`{name}` must be boolean, got {flags.dtype}. {fix}")
     if flags.shape != expected:
         transposed = flags.shape == expected[::-1]
         fix = f"Pass `{name}.T`, or check `time_major`." if transposed else "It is never broadcast."
@@ -78,6 +91,16 @@ def as_flags(name: str, value: Any, inputs: Array) -> Array | None:
 
 def as_carry(name: str, value: Any, features: Any, batch: Shape) -> Carry:
     """Checks a carry against a layer's `carry_features`, and returns it in that structure."""
+    try:
+        return _as_carry(name, value, features, batch)
+    except ValueError as error:
+        pair = isinstance(value, tuple | list) and len(value) == 2
+        if pair and all(getattr(part, "ndim", None) == len(batch) + 2 for part in value):
+            raise ValueError(f"{error} {_TORCH_STATE}") from None
+        raise
+
+
+def _as_carry(name: str, value: Any, features: Any, batch: Shape) -> Carry:
     if isinstance(features, tuple):
         fields = getattr(features, "_fields", None)
         named = getattr(value, "_fields", fields)
@@ -88,7 +111,7 @@ def as_carry(name: str, value: Any, features: Any, batch: Shape) -> Carry:
                 "`initialize_carry(layer, frame)` shows the structure."
             )
         parts = [
-            as_carry(f"{name}[{index}]", part, features[index], batch)
+            _as_carry(f"{name}[{index}]", part, features[index], batch)
             for index, part in enumerate(value)
         ]
         return features._make(parts) if fields else tuple(parts)  # pyright: ignore[reportAttributeAccessIssue]
@@ -113,7 +136,7 @@ def as_key(key: Any, layer: Layer, deterministic: bool) -> Array | None:
     """The key to draw noise from, or `None` for a call without noise."""
     if key is not None:
         checks.check_key(key)
-    if deterministic or not (sources := noise_sources(layer)):
+    if checks.boolean("deterministic", deterministic) or not (sources := noise_sources(layer)):
         return None
     if key is None:
         raise ValueError(

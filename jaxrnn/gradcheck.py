@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import ArrayLike
 
 from jaxrnn import checks
@@ -85,6 +87,9 @@ def check_gradients(
         >>> [row.name for row in check_gradients(cell, jnp.ones((2, 5, 3))).rows]
         ['layer.w_x', 'layer.w_h', 'layer.b_x', 'layer.b_h', 'inputs', 'initial_carry']
     """
+    checks.check_known_options(
+        "`check_gradients`", scan_options, inspect.signature(scan).parameters
+    )
     final, _ = jax.eval_shape(lambda: scan(layer, inputs, **scan_options))  # It checks them, too.
     carry = scan_options.pop("initial_carry", None)
 
@@ -132,9 +137,14 @@ def compare_gradients(
     named, structure = jax.tree.flatten_with_path(tuple(operands.values()))
     names = [list(operands)[path[0].idx] + jax.tree_util.keystr(path[1:]) for path, _ in named]
     primals = [checks.as_floats(name, leaf) for name, (_, leaf) in zip(names, named, strict=True)]
+    if traced := [n for n, p in zip(names, primals, strict=True) if isinstance(p, Tracer)]:
+        raise TypeError(
+            f"`{traced[0]}` is traced, and gradients are compared on the host. Check them outside "
+            "`jit`, `grad` and `vmap`."
+        )
     if tolerance is None:
         tolerance = _TOLERANCES[max(2, min(primal.dtype.itemsize for primal in primals))]
-    tolerance = checks.finite_number("tolerance", tolerance)
+    tolerance = checks.not_negative("tolerance", tolerance)
 
     def flat(function: Callable[..., Any]) -> Callable[..., list[Any]]:
         def call(arrays: list[Any]) -> list[Any]:
@@ -143,7 +153,7 @@ def compare_gradients(
 
         return jax.jit(call)
 
-    rng = np.random.default_rng(seed)
+    rng = checks.as_generator(seed)
     with jax.default_matmul_precision("highest"):
         cotangents = [rng.standard_normal(r.shape) for r in jax.eval_shape(flat(function), primals)]
         got, expected = (_gradients(flat(f), primals, cotangents) for f in (function, reference))

@@ -1,12 +1,12 @@
 """Layers made of other layers. `scan` and `step` run them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
+from jaxrnn import checks
 from jaxrnn.cells import Cell
 from jaxrnn.cells.noise import noise_options
-from jaxrnn.checks import dropout_rate
 from jaxrnn.pytree import Pytree, option
 
 
@@ -83,11 +83,13 @@ class Stack(Pytree):
     dropout: float = option(default=0.0, kw_only=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.layers, Layer):
+        if not isinstance(self.layers, Iterable):
             raise TypeError(
-                "`layers` must be a list of layers, got one layer. Write `Stack([...])`."
+                f"`layers` must be a list of layers, got {checks.describe(self.layers)}. Write "
+                "`Stack([first, second])`."
             )
-        vars(self).update(layers=tuple(self.layers), dropout=dropout_rate("dropout", self.dropout))
+        dropout = checks.dropout_rate("dropout", self.dropout)
+        vars(self).update(layers=tuple(self.layers), dropout=dropout)
         self.check()
 
     @property
@@ -122,13 +124,26 @@ Layer = Cell | Reversed | Bidirectional | Stack
 
 def check_layer(name: str, layer: Any) -> None:
     """Raises unless the argument called `name` is a well-formed layer."""
-    if not isinstance(layer, Layer):
-        raise TypeError(
-            f"`{name}` must be a jaxrnn cell, `Reversed`, `Bidirectional` or `Stack`, got "
-            f"{type(layer).__module__}.{type(layer).__name__}. Make a cell with, for example, "
-            "`jaxrnn.GRUCell.init(key, in_features, hidden_features)`."
-        )
+    check_layer_type(name, layer)
     layer.check()
+
+
+def check_layer_type(name: str, layer: Any) -> None:
+    """As `check_layer`, whatever the layer holds in place of its weights."""
+    if isinstance(layer, Layer):
+        return
+    got, library = checks.describe(layer), type(layer).__module__.partition(".")[0]
+    if library in ("flax", "keras", "torch") and callable(layer):
+        got, fix = f"{got} of {library}", f"Convert it with `jaxrnn.interop.from_{library}`."
+    elif hasattr(type(layer), "layer") or hasattr(type(layer), "layer_from"):
+        fix = "Call a module itself, or pass its `layer` (NNX) or `layer_from(params)` (Linen)."
+    elif isinstance(layer, list | tuple):
+        fix = "Join layers with `jaxrnn.Stack([...])`."
+    else:
+        fix = "Make a cell with, say, `jaxrnn.GRUCell.init(key, in_features, hidden_features)`."
+    raise TypeError(
+        f"`{name}` must be a jaxrnn cell, `Reversed`, `Bidirectional` or `Stack`, got {got}. {fix}"
+    )
 
 
 def noise_sources(layer: Layer) -> list[str]:
@@ -154,8 +169,7 @@ def reads_backward(layer: Layer, reverse: bool = False) -> bool:
         case Reversed():
             return reads_backward(layer.layer, not reverse)
         case Bidirectional():
-            return reads_backward(layer.forward, reverse) or reads_backward(
-                layer.backward, not reverse
-            )
+            directions = (layer.forward, reverse), (layer.backward, not reverse)
+            return any(reads_backward(*direction) for direction in directions)
         case Stack():
             return any(reads_backward(inner, reverse) for inner in layer.layers)

@@ -72,13 +72,18 @@ def add_decay(
     def update(updates: Any, params: Any) -> Any:
         if params is None:
             raise ValueError("Decay needs the parameters: call `update(gradients, state, params)`.")
+        if jax.tree.structure(updates) != jax.tree.structure(params):
+            raise ValueError(
+                f"The gradients must have the structure of `params`, {jax.tree.structure(params)}, "
+                f"got {jax.tree.structure(updates)}."
+            )
         return jax.tree.map_with_path(decay, updates, params)
 
     return optax.stateless(update)
 
 
 def _is_floating(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+    return hasattr(leaf, "ndim") and jnp.issubdtype(leaf.dtype, jnp.floating)
 
 
 def _is_bias(path: Any, leaf: Array) -> bool:
@@ -90,5 +95,5 @@ def _is_bias(path: Any, leaf: Array) -> bool:
 
 def _check_not_negative(name: str, rate: Any) -> None:
     """A rate may be traced, as `optax.inject_hyperparams` makes it."""
-    if not isinstance(rate, Tracer) and checks.finite_number(name, rate) < 0:
-        raise ValueError(f"`{name}` must not be negative, got {rate}.")
+    if not isinstance(rate, Tracer):
+        checks.not_negative(name, rate)

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import operator
+from pathlib import Path
 
 import autograd
 import autograd.numpy as anp
 import jax
 import numpy as np
+import pytest
 
 import jaxrnn
 from tests import oracle
@@ -35,6 +37,13 @@ def assert_close(got, expected, tolerance=1e-5):
 def assert_same_bits(got, expected):
     for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(np.asarray(one), np.asarray(other), strict=True)
+
+
+def assert_refused(mistake, error, words):
+    """The error must be raised by jaxrnn itself, and not by something that it calls."""
+    with pytest.raises(error, match=words) as caught:
+        mistake()
+    assert Path(jaxrnn.__file__).parent in caught.traceback[-1].path.parents
 
 
 def uses_kernel(function, *args):

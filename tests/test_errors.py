@@ -9,7 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrnn import Bidirectional, ElmanCell, GRUCell, LSTMCell, Reversed, Stack, scan, step
+import jaxrnn
+from jaxrnn import (
+    Bidirectional,
+    ElmanCell,
+    GRUCell,
+    LSTMCell,
+    Reversed,
+    Stack,
+    ops,
+    ragged,
+    scan,
+    step,
+)
+from tests.cases import assert_refused
 
 KEY = jax.random.key(0)
 GRU, TOP = GRUCell(np.ones((3, 12)), np.ones((4, 12))), GRUCell(np.ones((4, 12)), np.ones((4, 12)))
@@ -17,6 +30,20 @@ LSTM = LSTMCell(np.ones((3, 16)), np.ones((4, 16)))
 X, H = np.ones((2, 5, 3), np.float32), np.ones((2, 4), np.float32)
 lstm = functools.partial(dataclasses.replace, LSTM)
 SwappedCarry = collections.namedtuple("SwappedCarry", "h c")
+NOISY, DEEP = Stack([GRU, TOP], 0.1), Stack([LSTM, LSTMCell(np.ones((4, 16)), np.ones((4, 16)))])
+ZEROS = jax.nn.initializers.zeros
+init = functools.partial(GRUCell.init, KEY, 3, 4, kernel_init=ZEROS, recurrent_kernel_init=ZEROS)
+lstm_cell = functools.partial(ops.lstm_cell, X[:, 0], H, H, LSTM.w_x, LSTM.w_h)
+
+
+class Unreadable:
+    """Like a PyTorch tensor that needs gradients."""
+
+    shape = X.shape
+
+    def __array__(self, dtype=None, copy=None):
+        raise RuntimeError("Detach me.")
+
 
 VALUE_ERRORS = [
     (lambda: GRUCell(GRU.w_x, GRU.w_h.T), r"`w_h` .* \(4, 12\), got \(12, 4\).* pass `w_h.T`"),
@@ -67,6 +94,18 @@ VALUE_ERRORS = [
     (lambda: step(GRU, H, X), r"`carry` .* \(2, 5, 4\), got .* \(2, 4\)"),
     (lambda: step(Stack([GRU, Reversed(TOP)]), None, X[:, 0]), "reads backward"),
     (lambda: step(Bidirectional(GRU, GRU), None, X[:, 0]), "reads backward"),
+    (lambda: LSTMCell(12, 64), r"For fresh weights, call `LSTMCell.init\(key"),
+    (lambda: lstm(gate_fn=jnp.sum), r"`gate_fn` must be an elementwise .* array of shape \(\)"),
+    (lambda: GRUCell.init(np.ones((5, 2), np.uint32), 3, 4), r"got keys of shape \(5,\)"),
+    (lambda: scan(NOISY, X, key=jax.random.split(KEY)), "`key` must be one random key"),
+    (lambda: scan(GRU, Unreadable()), "`inputs` cannot be read as a NumPy array: Detach me"),
+    (lambda: scan(GRU, KEY), "`inputs` must be .* got a random key"),
+    (lambda: scan(LSTM, X, initial_carry=(H[None], H[None])), r"PyTorch's .* `\(c\[0\], h\[0\]\)`"),
+    (lambda: scan(DEEP, X, initial_carry=[np.stack([H, H])] * 2), r"PyTorch's .*zip\(c, h\)"),
+    (lambda: step(GRU, X[:, 0], H), "This looks like a carry: that comes first"),
+    (lambda: jaxrnn.check_gradients(GRU, X, tolerance=-1), "`tolerance` must not be negative"),
+    (lambda: jaxrnn.add_decay(0.1).update(GRU, (), LSTM), "the structure of `params`"),
+    (lambda: ragged.pad([1, 2]), "Put a single sequence in a list"),
 ]
 TYPE_ERRORS = [
     (lambda: GRUCell(GRU.w_x, GRU.w_h, activation_fn="relu"), "`activation_fn` must be a function"),
@@ -87,6 +126,36 @@ TYPE_ERRORS = [
     (lambda: scan(GRU, X, mask=np.ones((2, 5))), "`mask` must be boolean"),
     (lambda: scan(GRU, X, initial_carry=H * 1j), "`initial_carry` must be real"),
     (lambda: scan(GRU, X, key=0), r"`key` must be a JAX random key"),
+    (lambda: scan(NOISY, X, key=np.int32(0)), r"`key` must be a JAX random key"),
+    (lambda: GRUCell(KEY, 3, 4), "`w_x` is a weight.* got a random key.*`init`"),
+    (lambda: lstm(activation_fn=np.tanh), "`activation_fn` must be an elementwise JAX function"),
+    (lambda: lstm_cell(gate_fn=jnp.maximum), "`gate_fn` must be an elementwise JAX function"),
+    (lambda: init(reset_after="false"), "`reset_after` must be True or False, got 'false'"),
+    (lambda: init(use_bias="no"), "`use_bias` must be True or False"),
+    (lambda: init(bias=False), "GRUCell has no option `bias`. Use `use_bias`"),
+    (lambda: init(zone_out=0.1), "no option `zone_out`. Did you mean `zoneout`"),
+    (lambda: init(kernel_init="glorot"), r"`kernel_init` must be a function of `\(key, shape"),
+    (lambda: init(recurrent_kernel_init=jax.nn.initializers.orthogonal), "`recurrent_.*Call it"),
+    (lambda: init(bias_init=jax.nn.initializers.orthogonal()), r"`bias_init` .* shape \(12,\)"),
+    (lambda: init(param_dtype="bf16"), "`param_dtype` must be floating.* got 'bf16'"),
+    (lambda: init(param_dtype=None), "`param_dtype` must be floating.* got None"),
+    (lambda: GRUCell.init(KEY, np.array([3, 4]), 4), "`in_features` must be an integer"),
+    (lambda: Stack(None), "`layers` must be a list of layers, got None"),
+    (lambda: scan([GRU, TOP], X), "Join layers with `jaxrnn.Stack"),
+    (lambda: scan(GRU, np.ma.masked_equal(X, 1)), "`inputs` is a masked array"),
+    (lambda: scan(GRU, X, mask=[5, 2]), "Pass lengths as `seq_lengths`"),
+    (lambda: scan(GRU, X, time_major="no"), "`time_major` must be True or False"),
+    (lambda: jax.jit(lambda d: scan(GRU, X, deterministic=d))(True), "`deterministic` must be kno"),
+    (lambda: jaxrnn.initialize_carry(GRU, (2, 3)), "not a size or a shape"),
+    (lambda: jaxrnn.check_gradients(GRU, X, lengths=[5, 2]), "Did you mean `seq_lengths`"),
+    (lambda: jaxrnn.check_gradients(GRU, X, seed=KEY), "`seed` must be an integer"),
+    (lambda: jax.jit(lambda x: jaxrnn.check_gradients(GRU, x))(X), "`inputs` is traced"),
+    (lambda: ops.gru_unit(H, np.ones((2, 12)), drop_states=H[0]), "`drop_states` must be True or"),
+    (lambda: ops.lstm_cell_init(KEY, 3, 4, weight_init="xavier"), "`weight_init` must be a func"),
+    (lambda: ragged.pad(X, True), "`time` must be an integer, got True"),
+    (lambda: ragged.unpad(X, X[..., 0] > 0), r"Turn a mask into lengths with `.sum\(-1\)`"),
+    (lambda: ragged.pool_padded(X * 1j, [5, 2], "max"), "needs real frames"),
+    (lambda: ragged.bucketed_batches(X, 2, seed=KEY), "`seed` must be an integer"),
 ]
 
 
@@ -95,8 +164,22 @@ TYPE_ERRORS = [
     [(ValueError, *row) for row in VALUE_ERRORS] + [(TypeError, *row) for row in TYPE_ERRORS],
 )
 def test_a_mistake_is_named(error, mistake, words):
-    with pytest.raises(error, match=words):
-        mistake()
+    assert_refused(mistake, error, words)
+
+
+def test_the_advice_for_pytorchs_state_works():
+    h, c = np.stack([H, 2 * H]), np.stack([3 * H, 4 * H])
+    carry, _ = scan(DEEP, X[:, :0], initial_carry=tuple(zip(c, h, strict=True)))
+    assert [part[0, 0] for part in jax.tree.leaves(jax.device_get(carry))] == [3, 1, 4, 2]
+
+
+def test_switches_and_keys_may_be_of_any_usual_type():
+    clean = jax.make_jaxpr(lambda: scan(NOISY, X, time_major=True, deterministic=True))()
+    mixed = jax.make_jaxpr(lambda: scan(NOISY, X, time_major=np.True_, deterministic=1))()
+    assert str(mixed) == str(clean)
+    assert init(reset_after=np.array(False)).reset_after is False
+    raw = np.asarray(jax.random.PRNGKey(0))
+    assert jax.eval_shape(lambda: scan(NOISY, X, key=raw))[1].shape == (2, 5, 4)
 
 
 def test_a_kernel_that_cannot_run_says_why():

@@ -1,6 +1,7 @@
 """What every cell has: weights, options, and the checks of both."""
 
 import abc
+import inspect
 from typing import Any, ClassVar, Self
 
 import jax
@@ -66,10 +67,8 @@ class Cell(Pytree, abc.ABC):
         for name in field_names(self, static=False):
             if (value := getattr(self, name)) is not None:
                 vars(self)[name] = _as_weight(name, value)
-        for name, value in vars(self).items():
-            if name.endswith("_fn"):
-                checks.check_function(name, value)
         self.check()
+        self._check_options()
         vars(self).update(
             recurrent_dropout=checks.dropout_rate("recurrent_dropout", self.recurrent_dropout),
             zoneout=_as_zoneout(self.zoneout, len(jax.tree.leaves(self.carry_features))),
@@ -107,20 +106,28 @@ class Cell(Pytree, abc.ABC):
         checks.check_floating_dtype("param_dtype", param_dtype)
         features = checks.positive_int("in_features", in_features)
         hidden = checks.positive_int("hidden_features", hidden_features)
+        use_bias = checks.boolean("use_bias", use_bias)
         shapes, given = cls._weights_to_draw(features, hidden, options)
+        known = [*inspect.signature(cls).parameters, *inspect.signature(Cell.init).parameters]
+        checks.check_known_options(cls.__name__, given, set(known) - {"options"})
         dtype = jnp.promote_types(param_dtype, jnp.float32)  # QR has no 16-bit form.
         key_w_x, key_b_x, key_b_h, *gate_keys = jax.random.split(key, 3 + cls.num_gates)
 
         weights = {}
         for index, (name, shape) in enumerate(shapes.items()):
             if name == "w_h":
-                blocks = [recurrent_kernel_init(k, (shape[0], hidden), dtype) for k in gate_keys]
+                block = shape[0], hidden
+                blocks = [
+                    checks.draw("recurrent_kernel_init", recurrent_kernel_init, k, block, dtype)
+                    for k in gate_keys
+                ]
                 weights[name] = jnp.concatenate(blocks, axis=1)
             elif name not in ("b_x", "b_h"):
                 own_key = key_w_x if name == "w_x" else jax.random.fold_in(key_w_x, index)
-                weights[name] = kernel_init(own_key, shape, dtype)
+                weights[name] = checks.draw("kernel_init", kernel_init, own_key, shape, dtype)
             elif use_bias:
-                weights[name] = bias_init(key_b_x if name == "b_x" else key_b_h, shape, dtype)
+                own_key = key_b_x if name == "b_x" else key_b_h
+                weights[name] = checks.draw("bias_init", bias_init, own_key, shape, dtype)
         cell = cls(**weights | given)
         return jax.tree.map(lambda weight: weight.astype(param_dtype), cell)
 
@@ -191,11 +198,24 @@ class Cell(Pytree, abc.ABC):
         self._check_class()
         for name in ("w_x", "w_h") if self._has_recurrent_weights() else ("w_x",):
             if len(shape := getattr(getattr(self, name), "shape", ())) != 2 or 0 in shape:
-                raise ValueError(
-                    f"`{name}` must be a matrix, got shape {shape}. Join the gates along axis 1; "
-                    "run a stack of cells with `jax.vmap`."
-                )
+                fix = "Join the gates along axis 1; run a stack of cells with `jax.vmap`."
+                if not shape:
+                    fix = f"For fresh weights, call `{type(self).__name__}.init(key, in_features, "
+                    fix += "hidden_features)`."
+                raise ValueError(f"`{name}` must be a matrix, got shape {shape}. {fix}")
         self._check_shapes()
+
+    def _check_options(self) -> None:
+        # A user's own `forward` may use its functions in any way.
+        built_in = self.forward.__module__.startswith("jaxrnn.")
+        for name in field_names(self, static=True):
+            value = getattr(self, name)
+            if built_in and name in ("activation_fn", "gate_fn"):
+                checks.check_activation(name, value, self.hidden_features)
+            elif name.endswith("_fn"):
+                checks.check_function(name, value)
+            elif built_in and name == "reset_after":
+                vars(self)[name] = checks.boolean(name, value)
 
     @classmethod
     def _check_class(cls) -> None:
@@ -220,10 +240,11 @@ class Cell(Pytree, abc.ABC):
 
 
 def _as_weight(name: str, value: Any) -> Array:
-    if isinstance(value, bool | str) or callable(value):
+    if isinstance(value, bool | str) or callable(value) or checks.is_key(value):
         raise TypeError(
-            f"`{name}` is a weight, so it must be an array, got {value!r}. Make fresh weights with "
-            "`init`; in a cell of your own, declare a setting with `jaxrnn.option(default=...)`."
+            f"`{name}` is a weight, so it must be an array, got {checks.show(value)}. Make fresh "
+            "weights with `init`; in a cell of your own, declare a setting with "
+            "`jaxrnn.option(default=...)`."
         )
     return checks.as_floats(name, value)
 

@@ -1,10 +1,11 @@
 """A Linen module around a layer, whose weights it keeps as nested dicts."""
 
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
 import jax
-from flax import linen, traverse_util
+from flax import errors, linen, traverse_util
 from flax.core import meta
 from jax import Array
 from jax.typing import DTypeLike
@@ -43,9 +44,17 @@ class LayerModule(linen.Module):
     @linen.nowrap
     def layer_from(self, params: Any) -> Layer:
         """A plain layer for `jaxrnn.scan` and `jaxrnn.step`, given this module's `params`."""
-        stored: dict[Any, Any] = traverse_util.flatten_dict(meta.unbox(params["weights"]))
+        weights = meta.unbox(params.get("weights")) if isinstance(params, Mapping) else None
+        stored: Any = traverse_util.flatten_dict(weights) if isinstance(weights, Mapping) else {}
         # The first path in order is in the bottom layer, which reads the inputs.
-        bottom = min(path for path in stored if path[-1] == "w_x")
+        bottom = min((path for path in stored if path[-1] == "w_x"), default=None)
+        if bottom is None:
+            got = f"the keys {list(params)}" if isinstance(params, Mapping) else checks.show(params)
+            raise ValueError(
+                "`params` must be this module's own, with its `w_x` in nested dicts under "
+                f"`weights`, got {got}. "
+                'Pass `variables["params"]`, or `variables["params"][name]` for a submodule.'
+            )
         named, structure = jax.tree.flatten_with_path(self._form(stored[bottom].shape[0]))
         expected = {_names(path): leaf.shape for path, leaf in named}
         shapes = {path: weight.shape for path, weight in stored.items()}
@@ -74,7 +83,13 @@ class LayerModule(linen.Module):
 
     @linen.nowrap
     def _next_key(self) -> Array:
-        return self.make_rng("dropout")
+        try:
+            return self.make_rng("dropout")
+        except errors.InvalidRngError:
+            raise errors.InvalidRngError(
+                f"This {type(self).__name__} has dropout or zoneout, so it needs "
+                '`rngs={"dropout": key}` for training, or `deterministic=True` for evaluation.'
+            ) from None
 
 
 def _is_boxed(node: Any) -> bool:

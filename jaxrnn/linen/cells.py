@@ -9,6 +9,7 @@ from flax import linen
 from jax import Array
 from jaxtyping import ArrayLike, Bool, Float
 
+from jaxrnn import checks
 from jaxrnn.cells import Carry
 from jaxrnn.linen.base import LayerModule
 from jaxrnn.linen.sources import FreshElman, FreshGRU, FreshLSTM, Given
@@ -36,6 +37,9 @@ class _Step(LayerModule, linen.RNNCellBase):
     @linen.nowrap
     def initialize_carry(self, rng: Array, input_shape: tuple[int, ...]) -> Carry:
         """A carry for frames of this shape: zeros, or what `carry_init` draws from `rng`."""
+        input_shape = calls.as_input_shape(input_shape)
+        if self.carry_init is not None:
+            checks.check_key(rng, "rng")
         keys = (jax.random.fold_in(rng, index) for index in itertools.count())
         form = self._form(input_shape[-1])
         return calls.initial_carry(self, form, input_shape, self.carry_init, keys.__next__)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
-from jaxrnn import cells
+from jaxrnn import cells, checks
 from jaxrnn.cells.activations import Activation
 from jaxrnn.layers import Layer, check_layer
 from jaxrnn.linen.base import LayerModule
@@ -37,6 +37,15 @@ class Fresh(LayerModule):
     activation_fn: Activation | None = _for_cell()
     recurrent_dropout: float = _for_cell(0.0)
     zoneout: float | tuple[float, ...] = _for_cell(0.0)
+
+    def __post_init__(self) -> None:
+        checks.positive_int("features", self.features)
+        if isinstance(self.parent, int):  # Linen's second positional argument.
+            raise TypeError(
+                f"A Linen {type(self).__name__} takes one size, `features`, which is the width of "
+                f"its state; got {self.features} and {self.parent}. The inputs give their own."
+            )
+        super().__post_init__()
 
     @linen.nowrap
     def _first_layer(self, key: Array, in_features: int, **form: Any) -> Layer:

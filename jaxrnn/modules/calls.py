@@ -30,7 +30,7 @@ def run_sequence(
 ) -> Any:
     """`scan`, called like Flax's `RNN`. `None` stands for the module's own default."""
     for name in ("return_carry", "time_major", "reverse", "keep_order"):
-        given[name] = getattr(module, name) if given[name] is None else given[name]
+        given[name] = _switch(module, name, given[name])
     return_carry, keep_order = given.pop("return_carry"), given.pop("keep_order")
     inputs = arguments.as_inputs(
         "inputs", inputs, layer, arguments.sequence_axes(given["time_major"])
@@ -59,6 +59,19 @@ def run_step(
     return stepped if carry is None else jax.tree.map(_as_given, stepped, carry), output
 
 
+def as_input_shape(value: Any) -> tuple[Any, ...]:
+    """Checks the `input_shape` of Flax's `initialize_carry`."""
+    if not isinstance(value, tuple | list) or not value:
+        raise TypeError(
+            "`input_shape` must be the shape of a frame, (*batch, features), got "
+            f"{checks.show(value)}. NNX takes it first, and Linen after the key."
+        )
+    return tuple(
+        size if jax.export.is_symbolic_dim(size) else checks.int_at_least(0, "input_shape", size)
+        for size in value
+    )
+
+
 def initial_carry(
     module: Module,
     layer: Layer,
@@ -71,17 +84,23 @@ def initial_carry(
 
     def part(width: int) -> Array:
         shape = (*input_shape[:-1], width)
-        array = carry_init(next_key(), shape, dtype) if carry_init else jnp.zeros(shape, dtype)
+        if carry_init is None:
+            array = jnp.zeros(shape, dtype)
+        else:
+            array = checks.draw("carry_init", carry_init, next_key(), shape, dtype)
         return sharding.vary_over(jax.sharding.get_abstract_mesh().manual_axes, array)
 
     return jax.tree.map(part, layer.carry_features)
 
 
+def _switch(module: Module, name: str, given: Any) -> bool:
+    return checks.boolean(name, getattr(module, name) if given is None else given)
+
+
 def _options(
     module: Module, layer: Layer, next_key: Callable[[], Array], given: dict[str, Any]
 ) -> dict[str, Any]:
-    deterministic = given["deterministic"]
-    deterministic = module.deterministic if deterministic is None else deterministic
+    deterministic = _switch(module, "deterministic", given["deterministic"])
     key = next_key() if not deterministic and noise_sources(layer) else None
     return given | {
         "key": key,

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxrnn import checks
 from jaxrnn.cells import Cell
-from jaxrnn.checks import positive_int
 from jaxrnn.layers import Bidirectional, Layer, Stack
 
 Box = Callable[[Array], Any]
@@ -58,7 +58,8 @@ def draw_layer(
         return boxes[name](weight) if name in boxes else weight
 
     plain = {**options, **{name: unboxing(name) for name in INITIALISERS.values()}}
-    shape = positive_int("num_layers", num_layers), 2 if bidirectional else 1
+    bidirectional = checks.boolean("bidirectional", bidirectional)
+    shape = checks.positive_int("num_layers", num_layers), 2 if bidirectional else 1
     layers: list[Layer] = []
     for keys in jax.random.split(key, shape):
         features = layers[-1].out_features if layers else in_features

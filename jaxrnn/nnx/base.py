@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxrnn import checks
 from jaxrnn.cells import Cell
 from jaxrnn.engines import Implementation
-from jaxrnn.layers import Layer, check_layer, noise_sources
+from jaxrnn.layers import Layer, check_layer_type, noise_sources
 from jaxrnn.modules import weights
 
 
@@ -31,13 +31,16 @@ class LayerModule(nnx.Module):
     ) -> None:
         if dtype is not None:
             checks.check_floating_dtype("dtype", dtype)
+        check_layer_type("layer", layer)
         self.weights = nnx.data(jax.tree.map(_as_param, layer, is_leaf=_is_param))
-        check_layer("layer", layer := self.layer)
+        layer = self.layer
+        layer.check()
         # A module without noise holds no stream, so calling it changes nothing.
-        self.rngs = rngs.dropout.fork() if rngs is not None and noise_sources(layer) else None
+        noisy = rngs is not None and noise_sources(layer)
+        self.rngs = stream_of(rngs, "dropout").fork() if noisy else None
         self.in_features, self.out_features = layer.in_features, layer.out_features
-        self.dtype, self.deterministic = dtype, deterministic
-        self.implementation: Implementation = implementation
+        self.dtype, self.deterministic = dtype, checks.boolean("deterministic", deterministic)
+        self.implementation = checks.one_of(Implementation, "implementation", implementation)
 
     @property
     def layer(self) -> Layer:
@@ -56,7 +59,8 @@ class LayerModule(nnx.Module):
     def _noise_keys(self, rngs: nnx.Rngs | nnx.RngStream | None) -> Callable[[], Array]:
         def next_key() -> Array:
             # Flax's `Bidirectional` passes a stream of its own, which is for carries.
-            stream = rngs.dropout if isinstance(rngs, nnx.Rngs) else self.rngs
+            own = rngs is None or isinstance(rngs, nnx.RngStream)
+            stream = self.rngs if own else stream_of(rngs, "dropout")
             if stream is None:
                 raise ValueError(
                     f"The module holds {noise_sources(self.layer)[0]}, so it needs `rngs` for "
@@ -65,6 +69,20 @@ class LayerModule(nnx.Module):
             return stream()
 
         return next_key
+
+
+def stream_of(rngs: Any, name: str) -> nnx.RngStream:
+    """The named stream of the argument `rngs`."""
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(
+            f"`rngs` must be an `nnx.Rngs`, got {checks.describe(rngs)}. Pass `nnx.Rngs(seed)`."
+        )
+    if not hasattr(rngs, name):
+        raise ValueError(
+            f"`rngs` needs a `{name}` stream or a default one. Pass `nnx.Rngs(seed)`, or add "
+            f"`{name}=seed`."
+        )
+    return getattr(rngs, name)
 
 
 def split_options(module_type: type, options: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +108,7 @@ def draw_layer(
     def as_param(path: Any, boxed: Any) -> nnx.Param:
         return nnx.Param(boxed, **metadata.get(weights.INITIALISERS.get(path[-1].name, ""), {}))
 
-    key = rngs.params()
+    key = stream_of(rngs, "params")()
     layer = weights.draw_layer(
         cell_type, key, in_features, hidden_features, _unbox, options, **form
     )

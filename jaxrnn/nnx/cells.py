@@ -13,7 +13,7 @@ from jaxrnn.cells import Carry
 from jaxrnn.engines import Implementation
 from jaxrnn.layers import Layer
 from jaxrnn.modules import calls
-from jaxrnn.nnx.base import LayerModule, draw_layer, split_options
+from jaxrnn.nnx.base import LayerModule, draw_layer, split_options, stream_of
 
 
 class RecurrentCell(LayerModule, nnx.RNNCellBase):
@@ -69,9 +69,10 @@ class RecurrentCell(LayerModule, nnx.RNNCellBase):
         def next_key() -> Array:
             if rngs is None:
                 raise ValueError("A `carry_init` needs `rngs`.")
-            return rngs.carry() if isinstance(rngs, nnx.Rngs) else rngs()
+            return rngs() if isinstance(rngs, nnx.RngStream) else stream_of(rngs, "carry")()
 
-        carry_init = carry_init or self.carry_init
+        input_shape = calls.as_input_shape(input_shape)
+        carry_init = self.carry_init if carry_init is None else carry_init
         return calls.initial_carry(self, self.layer, input_shape, carry_init, next_key)
 
     @property
@@ -79,7 +80,9 @@ class RecurrentCell(LayerModule, nnx.RNNCellBase):
         return 1
 
 
-class _Fresh(RecurrentCell):
+class RNNCell(RecurrentCell):
+    """What `GRUCell`, `LSTMCell` and `ElmanCell` share."""
+
     _cell_type: ClassVar[type[cells.Cell]]
 
     def __init__(
@@ -99,7 +102,7 @@ class _Fresh(RecurrentCell):
         self.hidden_features = hidden_features
 
 
-class GRUCell(_Fresh):
+class GRUCell(RNNCell):
     """`jaxrnn.GRUCell`, with Flax's cell protocol.
 
     Examples:
@@ -111,13 +114,13 @@ class GRUCell(_Fresh):
     _cell_type = cells.GRUCell
 
 
-class LSTMCell(_Fresh):
+class LSTMCell(RNNCell):
     """`jaxrnn.LSTMCell`, with Flax's cell protocol."""
 
     _cell_type = cells.LSTMCell
 
 
-class ElmanCell(_Fresh):
+class ElmanCell(RNNCell):
     """`jaxrnn.ElmanCell`, with Flax's cell protocol."""
 
     _cell_type = cells.ElmanCell

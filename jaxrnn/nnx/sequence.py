@@ -86,7 +86,9 @@ class Recurrent(LayerModule):
         )
 
 
-class _Fresh(Recurrent):
+class RNN(Recurrent):
+    """What `GRU`, `LSTM` and `Elman` share."""
+
     _cell_type: ClassVar[type[cells.Cell]]
 
     def __init__(
@@ -120,7 +122,7 @@ class _Fresh(Recurrent):
         self.hidden_features = hidden_features
 
 
-class GRU(_Fresh):
+class GRU(RNN):
     """Layers of `jaxrnn.GRUCell`, called like Flax's `RNN`.
 
     Examples:
@@ -133,13 +135,13 @@ class GRU(_Fresh):
     _cell_type = cells.GRUCell
 
 
-class LSTM(_Fresh):
+class LSTM(RNN):
     """Layers of `jaxrnn.LSTMCell`, called like Flax's `RNN`."""
 
     _cell_type = cells.LSTMCell
 
 
-class Elman(_Fresh):
+class Elman(RNN):
     """Layers of `jaxrnn.ElmanCell`, called like Flax's `RNN`."""
 
     _cell_type = cells.ElmanCell

@@ -44,10 +44,8 @@ def gru_unit(
         >>> gru_unit([[2.0], [2.0]], jnp.zeros((2, 3)), seq_lengths=[4, 3], timestep=3).tolist()
         [[1.0], [2.0]]
     """
-    hidden_prev, gates = (
-        checks.as_floats("hidden_prev", hidden_prev),
-        checks.as_floats("gates", gates),
-    )
+    hidden_prev = checks.as_floats("hidden_prev", hidden_prev)
+    gates = checks.as_floats("gates", gates)
     *batch, hidden = _shape_of_rows("hidden_prev", hidden_prev)
     if _shape_of_rows("gates", gates) != (expected := (*batch, 3 * hidden)):
         raise ValueError(
@@ -63,7 +61,8 @@ def gru_unit(
         seq_lengths = checks.as_int32(lengths)
     if gates.ndim != hidden_prev.ndim:
         gates = gates.reshape(*hidden_prev.shape[:-1], 3 * hidden)
-    return _unit(bool(drop_states), hidden_prev, gates, seq_lengths, checks.as_int32(timestep))
+    drop_states = checks.boolean("drop_states", drop_states)
+    return _unit(drop_states, hidden_prev, gates, seq_lengths, checks.as_int32(timestep))
 
 
 def _shape_of_rows(name: str, array: Array) -> tuple[int, ...]:

@@ -85,8 +85,8 @@ def lstm_cell(
         bias("bias_ih", bias_ih),
         bias("bias_hh", bias_hh),
     )
-    checks.check_function("activation_fn", activation_fn)
-    checks.check_function("gate_fn", gate_fn)
+    checks.check_activation("activation_fn", activation_fn, hidden)
+    checks.check_activation("gate_fn", gate_fn, hidden)
     keep = None
     if rate := checks.dropout_rate("dropout", dropout):
         if key is None:
@@ -124,17 +124,19 @@ def lstm_cell_init(
     checks.check_floating_dtype("param_dtype", param_dtype)
     features = checks.positive_int("in_features", in_features)
     hidden = checks.positive_int("hidden_features", hidden_features)
+    use_bias = checks.boolean("use_bias", use_bias)
+    integrate_bias = checks.boolean("integrate_bias", integrate_bias)
     keys = iter(jax.random.split(key, 4))
 
-    def draw(init: initializers.Initializer, *rows: int) -> Array:
+    def draw(name: str, init: initializers.Initializer, *rows: int) -> Array:
         dtype = jnp.promote_types(param_dtype, jnp.float32)  # QR has no 16-bit form.
-        return init(next(keys), (*rows, 4 * hidden), dtype).astype(param_dtype)
+        return checks.draw(name, init, next(keys), (*rows, 4 * hidden), dtype).astype(param_dtype)
 
     return LSTMCellWeights(
-        draw(weight_init, features),
-        draw(weight_init, hidden),
-        draw(bias_init) if use_bias else None,
-        draw(bias_init) if use_bias and not integrate_bias else None,
+        draw("weight_init", weight_init, features),
+        draw("weight_init", weight_init, hidden),
+        draw("bias_init", bias_init) if use_bias else None,
+        draw("bias_init", bias_init) if use_bias and not integrate_bias else None,
     )
 
 

@@ -69,7 +69,7 @@ def bucketed_batches(
     lengths = np.fromiter(map(len, arrays), np.int32, len(arrays))
     steps = _as_boundaries(boundaries, int(lengths.max()))
     buckets = np.searchsorted(steps, lengths)
-    rng = None if seed is None else np.random.default_rng(seed)
+    rng = None if seed is None else checks.as_generator(seed)
 
     plans: list[tuple[int, np.ndarray]] = []
     for bucket in np.unique(buckets):

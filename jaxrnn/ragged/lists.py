@@ -80,7 +80,12 @@ def as_sequences(sequences: Iterable[ArrayLike]) -> list[np.ndarray]:
     deciding = [a for a in arrays if a.ndim == 0 or len(a)] or [max(arrays, key=np.ndim)]
     frame, dtype = deciding[0].shape[1:], np.result_type(*{array.dtype for array in deciding})
     for index, array in enumerate(arrays):
-        if not array.ndim or (len(array) and array.shape[1:] != frame):
+        if not array.ndim:
+            raise ValueError(
+                f"`sequences[{index}]` must be [length, ...], got one number. Put a single "
+                "sequence in a list."
+            )
+        if len(array) and array.shape[1:] != frame:
             raise ValueError(
                 f"`sequences[{index}]` must be [length, ...] with frames of shape {frame} like the "
                 f"first, got shape {array.shape}. Time is each sequence's first axis."

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Integer, Shaped
 
+from jaxrnn import checks
 from jaxrnn.ragged import arguments
 from jaxrnn.ragged.frames import flatten_rows, locate, pick, settle, where_rows
 
@@ -29,7 +30,8 @@ def pool(
         >>> pool([1.0, 2.0, -3.0], [0, 2, 2, 3], "max").tolist()
         [2.0, 0.0, -3.0]
     """
-    return _pool(*arguments.as_ragged(values, offsets), _as_pooling(how))
+    values, offsets = arguments.as_ragged(values, offsets)
+    return _pool(values, offsets, _as_pooling(how, values))
 
 
 def pool_padded(
@@ -38,7 +40,8 @@ def pool_padded(
     how: Pooling,
 ) -> Shaped[Array, "sequences ..."]:
     """As `pool`, for a padded batch such as the outputs of `scan`."""
-    return _pool_padded(*arguments.as_padded(padded, lengths), _as_pooling(how))
+    padded, lengths = arguments.as_padded(padded, lengths)
+    return _pool_padded(padded, lengths, _as_pooling(how, padded))
 
 
 def end_frames(values: Array, starts: Array, lengths: Array, how: Pooling) -> Array:
@@ -46,9 +49,10 @@ def end_frames(values: Array, starts: Array, lengths: Array, how: Pooling) -> Ar
     return pick(values, starts if how == "first" else starts + lengths - 1, lengths > 0)
 
 
-def _as_pooling(how: Any) -> Pooling:
-    if how not in (choices := get_args(Pooling)):
-        raise ValueError(f"`how` must be one of {choices}, got {how!r}.")
+def _as_pooling(how: Any, values: Array) -> Pooling:
+    how = checks.one_of(Pooling, "how", how)
+    if how == "max" and jnp.iscomplexobj(values):
+        raise TypeError(f'`how="max"` needs real frames, got {values.dtype}.')
     return how
 
 

@@ -51,7 +51,7 @@ def test_parameters_of_another_form_are_refused():
 def test_noise_needs_a_dropout_key_unless_deterministic():
     module = GRU(4, zoneout=0.5)
     variables = module.init(KEY, INPUTS)
-    with pytest.raises(errors.InvalidRngError, match="dropout"):
+    with pytest.raises(errors.InvalidRngError, match=r'needs `rngs={"dropout": key}`'):
         module.apply(variables, INPUTS)
     quiet = module.clone(deterministic=True).apply(variables, INPUTS)
     assert_same_bits(quiet, module.apply(variables, INPUTS, deterministic=True))

@@ -146,12 +146,3 @@ def test_partitioning_metadata(axis_type):
         specs = [P(None, "model"), P(None, "model"), P("model")]
         assert [weight.sharding.spec for weight in jax.tree.leaves(module.layer)] == specs
         assert_close(nnx.jit(lambda module: module(INPUTS))(module), expected)
-
-
-def test_mistakes_are_named():
-    with pytest.raises(ValueError, match="`num_layers` must be at least 1"):
-        GRU(3, 4, num_layers=0, rngs=nnx.Rngs(0))
-    with pytest.raises(TypeError, match="`dtype` must be floating"):
-        GRU(3, 4, dtype=int, rngs=nnx.Rngs(0))
-    with pytest.raises(TypeError, match="Embed token ids"):
-        GRU(3, 4, dtype=jnp.float32, rngs=nnx.Rngs(0))(INPUTS.astype(int))

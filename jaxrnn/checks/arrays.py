@@ -1,7 +1,5 @@
-"""Checks of plain arguments that several public functions share."""
+"""Checks of arrays, which may come as lists, from NumPy or from JAX."""
 
-import math
-import operator
 from typing import Any
 
 import jax
@@ -10,65 +8,23 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jaxrnn.checks.words import describe, is_key
+
 Numbers = Array | np.ndarray
 """An array on a device or on the host."""
 
-
-def positive_int(name: str, value: Any) -> int:
-    """Returns a size of any integer type as an `int`."""
-    return int_at_least(1, name, value)
-
-
-def int_at_least(least: int, name: str, value: Any) -> int:
-    """Returns a size of any integer type as an `int`."""
-    _check_static(name, value)
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"`{name}` must be an integer, got {value!r}.")
-    if value < least:
-        raise ValueError(f"`{name}` must be at least {least}, got {value}.")
-    return operator.index(value)
-
-
-def finite_number(name: str, value: Any) -> float:
-    """Returns a number of any real type as a `float`."""
-    _check_static(name, value)
-    if not hasattr(type(value), "__float__") or np.ndim(value):
-        raise TypeError(f"`{name}` must be one number, got {value!r}.")
-    if not math.isfinite(value):
-        raise ValueError(f"`{name}` must be finite, got {value}.")
-    return float(value)
-
-
-def dropout_rate(name: str, value: Any) -> float:
-    """Returns a rate of dropout as a `float`."""
-    if not 0 <= (rate := finite_number(name, value)) < 1:
-        raise ValueError(f"`{name}` is the share of values to drop, in [0, 1), got {rate}.")
-    return rate
-
-
-def check_key(key: Any) -> None:
-    """Catches a seed, or Flax's `Rngs`, in place of a key. JAX checks a key's shape and dtype."""
-    if not hasattr(type(key), "dtype"):
-        raise TypeError(
-            f"`key` must be a JAX random key, got {type(key).__name__}. Make one with "
-            "`jax.random.key(seed)`."
-        )
-
-
-def check_floating_dtype(name: str, dtype: Any) -> None:
-    if not jnp.issubdtype(dtype, jnp.floating):
-        raise TypeError(f"`{name}` must be floating, got {jnp.dtype(dtype)}.")
-
-
-def check_function(name: str, value: Any) -> None:
-    if not callable(value):
-        raise TypeError(f"`{name}` must be a function such as `jnp.tanh`, got {value!r}.")
+_FROM_MASK = "Turn a mask into lengths with `.sum(-1)`, or into indices with `np.flatnonzero`."
 
 
 def as_numbers(name: str, value: Any, fix: str = "") -> Numbers:
     """Returns an array. One on the host stays there: JAX would narrow its 64-bit values."""
-    if isinstance(value, Array):
+    if isinstance(value, Array) and not is_key(value):
         return value
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(
+            f"`{name}` is a masked array, and its mask would be ignored. Pass `{name}.filled(0)`, "
+            "and say which steps count with lengths or a `mask`."
+        )
     try:
         traced = not isinstance(value, np.ndarray) and any(
             isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)
@@ -76,8 +32,9 @@ def as_numbers(name: str, value: Any, fix: str = "") -> Numbers:
         array = jnp.asarray(value) if traced else np.asarray(value)
         if array.dtype == bool or jnp.issubdtype(array.dtype, jnp.number):
             return array
-    except (TypeError, ValueError):
-        pass
+    except (TypeError, ValueError, RuntimeError) as error:
+        if hasattr(value, "shape") and not is_key(value):  # Such as a tensor that needs gradients.
+            raise ValueError(f"`{name}` cannot be read as a NumPy array: {error}") from None
     raise ValueError(
         f"`{name}` must be a rectangular array of numbers, got {describe(value)}. {fix}".strip()
     )
@@ -116,13 +73,13 @@ def check_shape(name: str, array: Any, layout: str, expected: tuple[int, ...], f
     raise ValueError(f"`{name}` must have shape {layout} = {expected}, got {array.shape}. {fix}")
 
 
-def as_integers(name: str, value: Any, fix_for_booleans: str = "") -> Numbers:
+def as_integers(name: str, value: Any, fix_for_booleans: str = _FROM_MASK) -> Numbers:
     """As `as_numbers`, for lengths, offsets and ids. Hand the result to `as_int32`."""
     array = as_numbers(name, value)
     if not array.size:
         return array.astype(np.int32)  # An empty list has no dtype of its own.
     if not jnp.issubdtype(array.dtype, jnp.integer):
-        fix = (array.dtype == bool and fix_for_booleans) or "Use `.astype(int)`."
+        fix = fix_for_booleans if array.dtype == bool else "Use `.astype(int)`."
         raise TypeError(f"`{name}` must be integers, got {array.dtype}. {fix}")
     return array
 
@@ -151,22 +108,3 @@ def first_outside(integers: Numbers, low: int, high: float) -> int | None:
     if values is None or not values.size or low <= values.min() <= values.max() <= high:
         return None
     return int(values[(values < low) | (values > high)][0])
-
-
-def describe(value: Any) -> str:
-    """What a value is, for an error."""
-    if hasattr(value, "shape"):
-        return f"an array of shape {tuple(value.shape)}"
-    if isinstance(value, tuple | list):
-        fields = getattr(value, "_fields", None)
-        contents = f"({', '.join(fields)})" if fields else f" of {len(value)}"
-        return f"a {type(value).__name__}{contents}"
-    return "None" if value is None else f"a {type(value).__name__}"
-
-
-def _check_static(name: str, value: Any) -> None:
-    if isinstance(value, Tracer):
-        raise TypeError(
-            f"`{name}` must be known when the call is traced, but it is itself traced. Pass a "
-            "Python number, or name it in `static_argnames`."
-        )
