@@ -1,14 +1,14 @@
 """`scan` and `step`: check the arguments, settle the masks, and compose the layers."""
 
 import functools
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import ArrayLike, Bool, Float, Integer
 
-from jaxrnn import arguments, engines
+from jaxrnn import arguments, checks, engines
 from jaxrnn.cells import Carry, Cell, noise
 from jaxrnn.engines import Flags, Implementation, Settings
 from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack, check_layer, reads_backward
@@ -81,7 +81,7 @@ def scan(
         arguments.as_flags("reset", reset, inputs),
         arguments.as_key(key, layer, deterministic),
         settings=settings,
-        drop_states=bool(drop_states),
+        drop_states=checks.boolean("drop_states", drop_states),
     )
     return arguments.like_given(carry, initial_carry), outputs
 
@@ -125,7 +125,7 @@ def step(
         arguments.as_flags("reset", reset, inputs),
         arguments.as_key(key, layer, deterministic),
         settings=_settings(implementation, reverse=False, time_major=True),
-        drop_states=bool(drop_states),
+        drop_states=checks.boolean("drop_states", drop_states),
     )
     return arguments.like_given(next_carry, carry), output
 
@@ -137,11 +137,10 @@ def initialize_carry(layer: Layer, frame: Float[ArrayLike, "*batch features"]) -
 
 
 def _settings(implementation: Implementation, *, reverse: bool, time_major: bool) -> Settings:
-    if implementation not in (choices := get_args(Implementation)):
-        raise ValueError(f"`implementation` must be one of {choices}, got {implementation!r}.")
+    checks.one_of(Implementation, "implementation", implementation)
     # Engines are traced when the program is lowered, by when the caller's context has ended.
     precision = jax.config.jax_default_matmul_precision or "default"  # pyright: ignore[reportAttributeAccessIssue]
-    return Settings(implementation, bool(reverse), bool(time_major), precision)
+    return Settings(implementation, checks.boolean("reverse", reverse), bool(time_major), precision)
 
 
 def _as_carry(name: str, carry: Carry | None, layer: Layer, batch: tuple[int, ...]) -> Carry | None:

@@ -145,6 +145,8 @@ TYPE_ERRORS = [
     (lambda: scan(GRU, np.ma.masked_equal(X, 1)), "`inputs` is a masked array"),
     (lambda: scan(GRU, X, mask=[5, 2]), "Pass lengths as `seq_lengths`"),
     (lambda: scan(GRU, X, time_major="no"), "`time_major` must be True or False"),
+    (lambda: scan(GRU, X, reverse="false"), "`reverse` must be True or False"),
+    (lambda: step(GRU, H, X[:, 0], drop_states=H[:, 0] > 0), "`drop_states` must be True or False"),
     (lambda: jax.jit(lambda d: scan(GRU, X, deterministic=d))(True), "`deterministic` must be kno"),
     (lambda: jaxrnn.initialize_carry(GRU, (2, 3)), "not a size or a shape"),
     (lambda: jaxrnn.check_gradients(GRU, X, lengths=[5, 2]), "Did you mean `seq_lengths`"),

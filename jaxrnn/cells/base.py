@@ -68,7 +68,7 @@ class Cell(Pytree, abc.ABC):
             if (value := getattr(self, name)) is not None:
                 vars(self)[name] = _as_weight(name, value)
         self.check()
-        self._check_options()
+        self._check_functions()
         vars(self).update(
             recurrent_dropout=checks.dropout_rate("recurrent_dropout", self.recurrent_dropout),
             zoneout=_as_zoneout(self.zoneout, len(jax.tree.leaves(self.carry_features))),
@@ -205,17 +205,15 @@ class Cell(Pytree, abc.ABC):
                 raise ValueError(f"`{name}` must be a matrix, got shape {shape}. {fix}")
         self._check_shapes()
 
-    def _check_options(self) -> None:
+    def _check_functions(self) -> None:
         # A user's own `forward` may use its functions in any way.
-        built_in = self.forward.__module__.startswith("jaxrnn.")
+        built_in = (self.forward.__module__ or "").startswith("jaxrnn.")
         for name in field_names(self, static=True):
             value = getattr(self, name)
             if built_in and name in ("activation_fn", "gate_fn"):
                 checks.check_activation(name, value, self.hidden_features)
             elif name.endswith("_fn"):
                 checks.check_function(name, value)
-            elif built_in and name == "reset_after":
-                vars(self)[name] = checks.boolean(name, value)
 
     @classmethod
     def _check_class(cls) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from jaxrnn import checks
 from jaxrnn.cells.activations import Activation, activate, recall
 from jaxrnn.cells.base import Cell, Shapes
 from jaxrnn.cells.protocol import Gates, Product, Weights
@@ -101,6 +102,10 @@ class GRUCell(Cell):
         z, back_z = recall(self.gate_fn, saved_z)
         n, back_n = recall(self.activation_fn, saved_n)
         return d_h_next * z, back_z(d_h_next * (h - n) + d_z), back_n(d_h_next * (1 - z) + d_n)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self)["reset_after"] = checks.boolean("reset_after", self.reset_after)
 
     @classmethod
     def _weights_to_draw(
