@@ -120,6 +120,7 @@ class Stack(Pytree):
 
 
 Layer = Cell | Reversed | Bidirectional | Stack
+"""What `scan` and `step` run."""
 
 
 def check_layer(name: str, layer: Any) -> None:

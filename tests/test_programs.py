@@ -8,6 +8,7 @@ import socket
 import matplotlib.image
 import pytest
 
+import jaxrnn
 from tests.programs import ROOT, python
 
 PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python" in p.read_text()]
@@ -81,6 +82,12 @@ def test_two_processes_reach_the_loss_of_one_device():
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_a_page_of_snippets_runs(page):
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^ +- (\w+)$", (ROOT / "docs/api/jaxrnn.md").read_text(), re.MULTILINE)
+    modules = [page.stem for page in ROOT.glob("docs/api/*.md")]
+    assert set(jaxrnn.__all__) - set(modules) == set(listed)
 
 
 def test_import_loads_neither_flax_nor_llvm():

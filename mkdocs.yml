@@ -1,0 +1,55 @@
+site_name: jaxrnn
+site_description: Fast GRU, LSTM and Elman layers for JAX, exact at the edges of padding
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Using it:
+      - guide.md
+      - contract.md
+      - ragged.md
+      - flax.md
+      - interop.md
+      - sharding.md
+      - own-cells.md
+      - operators.md
+  - How it works:
+      - performance.md
+      - architecture.md
+  - API reference:
+      - api/jaxrnn.md
+      - api/ragged.md
+      - api/nnx.md
+      - api/linen.md
+      - api/ops.md
+      - api/interop.md
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
