@@ -188,8 +188,8 @@ def test_a_kernel_that_cannot_run_says_why():
     def refused(words):
         return pytest.raises(NotImplementedError, match=f'`implementation="kernel"`.*{words}')
 
-    with refused("float32 inputs, not bfloat16"):
-        scan(GRU, X.astype(jnp.bfloat16), implementation="kernel")
+    with refused("float16, not float64"), jax.enable_x64():
+        scan(GRU, X.astype(jnp.float64), implementation="kernel")
     with refused("uses `lgamma`"):
         scan(GRUCell(GRU.w_x, GRU.w_h, gate_fn=jax.lax.lgamma), X, implementation="kernel")
     with refused("BF16_BF16_F32"), jax.default_matmul_precision("BF16_BF16_F32"):

@@ -1,5 +1,9 @@
+import functools
+
 import jax
 import pytest
+
+from jaxrnn.engines.cpu import engine, splitting
 
 
 @pytest.fixture
@@ -8,3 +12,20 @@ def patch(monkeypatch):
     jax.clear_caches()
     yield monkeypatch.setattr
     jax.clear_caches()
+
+
+@pytest.fixture
+def split(patch):
+    """Sets some of the `Sizes` of every call. With teams, even a small cell's steps are shared."""
+
+    generate = engine._cached_loop.__wrapped__
+
+    def set_sizes(**sizes):
+        choose = splitting.choose_sizes
+        patch(engine, "choose_sizes", lambda *args, **kw: choose(*args, **kw)._replace(**sizes))
+        if sizes.get("members", 1) > 1:
+            patch(splitting, "MEMBER_WEIGHTS", 1)
+            patch(engine, "_cached_loop", functools.cache(generate))
+        jax.clear_caches()
+
+    return set_sizes

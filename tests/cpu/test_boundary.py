@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxrnn.cells import Noise
-from jaxrnn.engines.cpu import engine, forward_loop, targets, xla_structs
+from jaxrnn.engines.cpu import engine, forward_loop, handler, targets, xla_structs
 from tests.cases import Case, uses_kernel
 
 # Names that later headers changed, without moving anything.
@@ -69,16 +69,12 @@ def test_an_unknown_version_gets_the_scan(patch):
     ],
 )
 def test_the_handler_refuses_arrays_it_would_misread(spoil, words):
-    kernel = forward_loop.ForwardLoop(
-        Case("elman").layer, Noise(), targets.host(), False, False
-    ).kernel
-    sizes = engine.Sizes(time=4, batch=2, tasks=1)
+    options = Noise(), targets.host(), "float32", False, False
+    kernel = forward_loop.ForwardLoop(Case("elman").layer, *options).kernel
+    sizes = handler.Sizes(time=4, batch=2, tasks=1, members=1)
     operands, results = (
-        [
-            np.zeros(b.dimensions(sizes), bool if b.boolean else np.float32)
-            for b in jax.tree.leaves(tree)
-        ]
-        for tree in (kernel.operands, kernel.results)
+        [np.zeros(buffer.dimensions(sizes), buffer.dtype) for buffer in jax.tree.leaves(tree)]
+        for tree in (kernel.operands, (kernel.results, handler.SLOTS))
     )
 
     def call():

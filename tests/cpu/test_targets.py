@@ -2,17 +2,26 @@
 
 import re
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from llvmlite import binding
 
+import jaxrnn
 from jaxrnn.cells import Noise
 from jaxrnn.engines.common import Unsupported
-from jaxrnn.engines.cpu import backward_loop, compiler, forward_loop, targets, tiles
-from jaxrnn.engines.cpu.targets import AVX2, AVX512, NEON
-from tests.cases import CELLS, Case, uses_kernel
+from jaxrnn.engines.cpu import backward_loop, compiler, forward_loop, packing, targets, tiles
+from jaxrnn.engines.cpu.targets import AVX2, AVX512, AVX512_BF16, NEON
+from tests.cases import CELLS, Case, assert_same_bits, uses_kernel
 
 each_target = pytest.mark.parametrize("target", [AVX512, AVX2, NEON], ids=lambda t: t.name)
-MULTIPLY_ADD = {AVX512: r"vfmadd\w+\s.*%zmm", AVX2: r"vfmadd\w+\s.*%ymm", NEON: r"fmla\s+v\d+\.4s"}
+MULTIPLY_ADD = {
+    AVX512: r"vfmadd\w+\s.*%zmm",
+    AVX2: r"vfmadd\w+\s.*%ymm",
+    NEON: r"fmla\s+v\d+\.4s",
+    AVX512_BF16: r"vdpbf16ps\s.*%zmm",
+}
 
 
 @each_target
@@ -22,6 +31,28 @@ def test_the_code_runs(form, target, patch):
         pytest.skip(f"this processor has no {target.name}")
     patch(targets, "host", lambda: target)
     Case(form, batch=(13,), hidden=35).check("kernel")
+
+
+@pytest.mark.parametrize("target", [AVX512_BF16, AVX2, NEON], ids=lambda t: t.name)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_16_bit_operands_are_rounded_as_on_the_scan(dtype, target, patch):
+    if not targets.runs_here(target):
+        pytest.skip(f"this processor has no {target.name}")
+    patch(targets, "host", lambda: target)
+    # Small integers keep every sum exact, so only the rounding of operands can differ.
+    rng = np.random.default_rng(0)
+    w_x, x = (rng.integers(-3, 4, shape) for shape in [(37, 35), (9, 3, 37)])
+    w_x[0], w_x[1, :4], x[..., 1] = rng.integers(2**11, 2**12, 35), [257, 259, 2049, 2051], 1
+    w_h = np.eye(35)[rng.permutation(35)]
+    cell = jaxrnn.ElmanCell(w_x, w_h, activation_fn=jnp.negative)
+
+    def both_passes(implementation):
+        results, pull_back = jax.vjp(
+            lambda *args: jaxrnn.scan(*args, implementation=implementation), cell, x.astype(dtype)
+        )
+        return results, pull_back(jax.tree.map(jnp.sign, results))
+
+    assert_same_bits(*(jax.jit(both_passes, static_argnums=0)(i) for i in ("kernel", "xla")))
 
 
 @each_target
@@ -38,14 +69,23 @@ def test_every_tile_of_the_target_in_this_processors_instructions(target, patch)
 @each_target
 @pytest.mark.parametrize("loop", [forward_loop.ForwardLoop, backward_loop.BackwardLoop])
 def test_both_loops_compile_to_vector_code(loop, target, patch):
-    patch(tiles, "_name", lambda _: "product")  # Another processor's routine cannot be loaded.
-    kernel = loop(Case("lstm", hidden=35).layer, Noise(), target, False, True).kernel
+    # Another processor's routines cannot be loaded.
+    patch(compiler, "linked", lambda write, *_: write.__module__)
+    kernel = loop(Case("lstm", hidden=35).layer, Noise(), target, "bfloat16", False, True).kernel
     assert re.search(MULTIPLY_ADD[target], compiler.assembly(kernel.module(), target))
 
 
-@each_target
+@pytest.mark.parametrize("target", [AVX512_BF16, AVX2, NEON], ids=lambda t: t.name)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_rounding_calls_no_library_function(dtype, target):
+    """LLVM falls back on functions such as `__truncsfbf2`, and a missing one aborts the process."""
+    module = packing.routine(target, packing.Format.of(dtype, target), True)
+    assert not re.search(r"\s(callq?|bl|blr)\s", compiler.assembly(module, target))
+
+
+@pytest.mark.parametrize("target", MULTIPLY_ADD, ids=lambda t: t.name)
 def test_no_tile_spills_its_sums(target):
-    assembly = compiler.assembly(tiles.routine(target), target)
+    assembly = compiler.assembly(tiles.routine(target, target.has_bfloat16_dot), target)
     loops = re.findall(r"^(\.?LBB\w+):((?:\n\t.*)*?\s\1)$", assembly, re.MULTILINE)
     tile_loops = [body for _, body in loops if re.search(MULTIPLY_ADD[target], body)]
     assert len(tile_loops) == sum(panels.bit_length() for panels in target.tile_panels)
@@ -56,6 +96,7 @@ def test_no_tile_spills_its_sums(target):
 @pytest.mark.parametrize(
     ("triple", "features", "expected"),
     [
+        (AVX2.triple, AVX512_BF16.needs, AVX512_BF16),
         (AVX2.triple, AVX512.needs, AVX512),
         (AVX2.triple, AVX2.needs | {"avx512f"}, AVX2),
         (NEON.triple, set(), NEON),

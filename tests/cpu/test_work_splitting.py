@@ -8,18 +8,43 @@ import pytest
 
 import jaxrnn
 from jaxrnn.engines.common import Unsupported
-from jaxrnn.engines.cpu import backward_loop, compiler, engine, job, layout, tiles
-from tests.cases import Case, assert_same_bits
+from jaxrnn.engines.cpu import backward_loop, compiler, engine, job, layout, splitting, tiles
+from tests.cases import Case, assert_close, assert_same_bits
 
 
 @pytest.mark.parametrize("tasks", [1, 3, 40])
-def test_more_tasks_than_cores_or_rows(tasks, patch):
-    patch(engine, "count_tasks", lambda *_: tasks)
+def test_more_tasks_than_cores_or_rows(tasks, split):
+    split(tasks=tasks)
     Case("gru_before", batch=(5,), time=backward_loop.CHUNK_TOKENS, hidden=5).check("kernel")
 
 
-def test_several_groups_of_several_chunks(patch):
-    patch(engine, "count_tasks", lambda *_: 1)
+@pytest.mark.parametrize("form", ["lstm", "gru_before"])
+def test_teams_and_packing_change_no_bit(form, split):
+    case = Case(form, batch=(9,), time=40, features=21, hidden=35)
+    split(tasks=2, members=1, packs=1)
+    alone = case.run(implementation="kernel")
+    assert_close(alone, case.expected())
+    for members, packs in [(3, 0), (16, 1)]:
+        split(tasks=2, members=members, packs=packs)
+        assert_same_bits(case.run(implementation="kernel"), alone)
+
+
+@pytest.mark.parametrize("cores", [1, 2, 8, 64])
+@pytest.mark.parametrize(
+    ("rows", "hidden"), [(64, 32), (256, 128), (16, 512), (4, 1024), (64, 1024)]
+)
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_large_call_gets_most_of_the_cores(backward, rows, hidden, cores, monkeypatch):
+    monkeypatch.setattr(splitting, "count_cores", lambda: cores)
+    weights = splitting.Weights(total=8 * hidden**2, recurrent=4 * hidden**2)
+    sizes = splitting.choose_sizes(500, rows, weights, backward=backward)
+    assert sizes.tasks <= rows
+    assert sizes.members <= weights.step_members
+    assert 0.75 * cores <= sizes.tasks * sizes.members <= cores
+
+
+def test_several_groups_of_several_chunks(split):
+    split(tasks=1)
     case = Case("lstm", batch=(2 * layout.GROUP_ROWS + 3,), time=14, hidden=5)
     assert case.live.sum() > 3 * backward_loop.CHUNK_TOKENS
     case.check("kernel", reverse=True)
@@ -49,14 +74,13 @@ def test_a_rows_bits_do_not_depend_on_the_rest_of_the_batch():
 
 
 @pytest.mark.parametrize("spins", [0, job.SPINS], ids=["future", "spin"])
-def test_racing_callers_get_the_same_bits(spins, patch):
-    patch(engine, "count_tasks", lambda *_: 5)
-    patch(engine, "_cached_loop", engine._cached_loop.__wrapped__)
+def test_racing_callers_get_the_same_bits(spins, patch, split):
+    split(tasks=3, members=2)
     patch(job, "SPINS", spins)
     case = Case("lstm", batch=(20,), time=30, hidden=33)
     train = jax.jit(jax.grad(lambda layer: case.scan(layer, implementation="kernel")[1].sum()))
     first = train(case.layer)
-    with concurrent.futures.ThreadPoolExecutor(6) as pool:
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
         for result in pool.map(train, [case.layer] * 300):
             assert_same_bits(result, first)
 

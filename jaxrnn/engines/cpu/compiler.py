@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import binding
@@ -21,7 +22,7 @@ def load(module: Any, target: Target) -> tuple[str, int]:
     comes from the persistent cache must never find another kernel under it.
     """
     source = str(module)
-    digest = hashlib.sha256(f"{target.triple} {target.cpu} {source}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{target.triple} {target.name} {source}".encode()).hexdigest()
     name = f"jaxrnn_{module.name}_{digest[:24]}"
     with _lock:
         if name not in _addresses:
@@ -32,6 +33,12 @@ def load(module: Any, target: Target) -> tuple[str, int]:
             engine.finalize_object()
             _addresses[name] = engine.get_function_address(name)
         return name, _addresses[name]
+
+
+@functools.cache
+def linked(write: Callable[..., Any], target: Target, *options: Any) -> str:
+    """The name by which kernels call the routine `write(target, *options)`, compiled once."""
+    return load(write(target, *options), target)[0]
 
 
 def assembly(module: Any, target: Target) -> str:
@@ -58,7 +65,8 @@ def _machine(target: Target) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     architecture = binding.Target.from_triple(target.triple)
-    return architecture.create_target_machine(cpu=target.cpu, opt=2, jit=True)
+    features = ",".join(f"+{feature}" for feature in sorted(target.needs))
+    return architecture.create_target_machine(target.cpu, features, opt=2, jit=True)
 
 
 @functools.cache

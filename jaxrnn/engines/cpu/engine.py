@@ -1,8 +1,7 @@
-"""The JAX side of the CPU engine: packs the weights, splits the work, and calls a kernel."""
+"""The JAX side of the CPU engine: splits the work, and calls a kernel."""
 
 import functools
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,16 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrnn.cells import Carry, Cell, Product
+from jaxrnn.cells import Carry, Cell
 from jaxrnn.engines.common import Flags, Settings, Unsupported
-from jaxrnn.engines.cpu import backward_loop, forward_loop, targets, tiles
+from jaxrnn.engines.cpu import backward_loop, forward_loop, targets
 from jaxrnn.engines.cpu.backward_loop import BackwardLoop
 from jaxrnn.engines.cpu.forward_loop import ForwardLoop
-from jaxrnn.engines.cpu.handler import Sizes
-from jaxrnn.engines.cpu.layout import Packed, Route
+from jaxrnn.engines.cpu.layout import Route
+from jaxrnn.engines.cpu.splitting import Weights, choose_sizes
 
-# Waking a thread costs about as much as this many multiply-adds.
-TASK_WORK = 1_000_000
+_DTYPES = ("float32", "bfloat16", "float16")
 
 # On a CPU these all mean float32. The other values name an algorithm that rounds its operands.
 _PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "F32_F32_F32")
@@ -29,17 +27,11 @@ def forward(
     settings: Settings, cell: Cell, carry: Carry, inputs: Array, flags: Flags, *, save: bool
 ) -> tuple[Carry, Array, Any]:
     """As `xla.forward`."""
-    batch = _Batch(settings, cell, inputs)
-    loop: ForwardLoop = _generate(ForwardLoop, settings, cell, flags, save)
-
-    def pack(product: Product) -> Packed:
-        weight, bias = product.parameters(cell)
-        bias = jnp.zeros_like(weight[0]) if bias is None else bias
-        return Packed(tiles.pack(weight), tiles.pack(bias[None]))
-
+    batch = _Batch(settings, cell, inputs, backward=False)
+    loop: ForwardLoop = _generate(ForwardLoop, settings, cell, inputs, flags, save)
     operands = forward_loop.Operands(
         batch.route(flags, down=settings.reverse),
-        [pack(planned.product) for planned in loop.products],
+        loop.products.parameters(cell),
         loop.trace.shared_line(cell),
         batch.merge(flags.noise, batch.axis),
         batch.merge(carry, 0),
@@ -65,11 +57,11 @@ def backward(
     input_gradient: bool,
 ) -> tuple[Cell, Carry, Array | None]:
     """As `xla.backward`."""
-    batch = _Batch(settings, cell, inputs)
-    loop: BackwardLoop = _generate(BackwardLoop, settings, cell, flags, input_gradient)
+    batch = _Batch(settings, cell, inputs, backward=True)
+    loop: BackwardLoop = _generate(BackwardLoop, settings, cell, inputs, flags, input_gradient)
     operands = backward_loop.Operands(
         batch.route(flags, down=not settings.reverse),
-        [Packed(tiles.pack(p.product.parameters(cell)[0].T), None) for p in loop.products],
+        loop.products.parameters(cell),
         loop.trace.shared_line(cell),
         batch.merge(flags.noise, batch.axis),
         batch.merge(d_carry, 0),
@@ -77,10 +69,7 @@ def backward(
         batch.merge(residuals, 1),
         batch.merge(d_outputs, batch.axis),
     )
-    # Each task has gradients of its own to clear and add up, so it should get a chunk of tokens.
-    time, rows, tasks = batch.sizes
-    tasks = min(tasks, max(2, time * rows // backward_loop.CHUNK_TOKENS))
-    results = loop.kernel(operands, Sizes(time, rows, tasks))
+    results = loop.kernel(operands, batch.sizes)
     return (
         loop.gradient(cell, results),
         batch.split(results.d_carry, 0),
@@ -88,18 +77,18 @@ def backward(
     )
 
 
-def count_tasks(rows: int, multiply_adds: int) -> int:
-    """One task per core, if there are rows and work enough."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, min(cores or 1, rows, multiply_adds // TASK_WORK))
-
-
 def _generate(
-    loop: Callable[..., Any], settings: Settings, cell: Cell, flags: Flags, variant: bool
+    loop: Callable[..., Any],
+    settings: Settings,
+    cell: Cell,
+    inputs: Array,
+    flags: Flags,
+    variant: bool,
 ) -> Any:
     types = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype), cell)
     leaves, form = jax.tree.flatten((types, jax.tree.map(lambda m: m.shape[-1], flags.noise)))
-    return _cached_loop(loop, form, tuple(leaves), targets.host(), settings.time_major, variant)
+    options = targets.host(), inputs.dtype.name, settings.time_major, variant
+    return _cached_loop(loop, form, tuple(leaves), *options)
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,18 +99,15 @@ def _cached_loop(loop: Callable[..., Any], form: Any, leaves: Any, *options: Any
 class _Batch:
     """A call's batch axes, which a kernel sees as one."""
 
-    def __init__(self, settings: Settings, cell: Cell, inputs: Array) -> None:
-        if inputs.dtype != jnp.float32:
-            raise Unsupported(f"the CPU kernel takes float32 inputs, not {inputs.dtype}")
+    def __init__(self, settings: Settings, cell: Cell, inputs: Array, *, backward: bool) -> None:
+        if inputs.dtype.name not in _DTYPES:
+            raise Unsupported(f"the CPU kernel takes {', '.join(_DTYPES)}, not {inputs.dtype}")
         if settings.precision not in _PRECISIONS:
             raise Unsupported(f"the CPU kernel has no matmul precision {settings.precision}")
         self._frames = inputs.shape[:-1]
         self._shape = list(self._frames)
         time, rows = self._shape.pop(settings.time_axis(inputs)), math.prod(self._shape)
-        if settings.implementation == "auto" and time * rows < 16 + cell.hidden_features // 8:
-            raise Unsupported("packing the weights would cost more than these few frames save")
-        weights = sum(weight.size for weight in jax.tree.leaves(cell))
-        self.sizes = Sizes(time, rows, count_tasks(rows, time * rows * weights))
+        self.sizes = choose_sizes(time, rows, Weights.of(cell), backward=backward)
         self.axis = int(settings.time_major)  # The first batch axis of a sequence.
 
     def merge(self, tree: Any, axis: int) -> Any:
@@ -139,4 +125,9 @@ class _Batch:
     def route(self, flags: Flags, *, down: bool) -> Route:
         live = jnp.ones(self._frames, bool) if flags.live is None else flags.live
         reset = jnp.zeros(self._frames, bool) if flags.reset is None else flags.reset
-        return Route(jnp.asarray(down), *self.merge((live, reset), self.axis))
+        live, reset = self.merge((live, reset), self.axis)
+        uneven = flags.live is not None and self.sizes.tasks > 1
+        tokens = (
+            live.sum(1 - self.axis, jnp.int32) if uneven else jnp.ones(self.sizes.batch, jnp.int32)
+        )
+        return Route(jnp.asarray(down), live, reset, tokens)

@@ -9,35 +9,36 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from llvmlite import ir
 
 from jaxrnn.engines import sharding
-from jaxrnn.engines.cpu import compiler, job, xla_structs
-from jaxrnn.engines.cpu.code import (
-    BYTE,
-    ENTRY,
-    FLOAT,
-    INT32,
-    POINTER,
-    Function,
-    Int,
-    Pointer,
-    Struct,
-)
+from jaxrnn.engines.cpu import compiler, job, pointwise, xla_structs
+from jaxrnn.engines.cpu.code import ENTRY, Function, Struct
 from jaxrnn.engines.cpu.targets import Target
-from jaxrnn.engines.cpu.xla_structs import CONSTANTS
+from jaxrnn.engines.cpu.team import SLOT_FLOATS, Team
+from jaxrnn.engines.cpu.values import BYTE, ELEMENTS, INT32, POINTER, Int, Pointer
+from jaxrnn.engines.cpu.xla_structs import CONSTANTS, DATA_TYPES
 
-FLOAT_BYTES = 4
 LARGE_RESULT_BYTES = 2**20
 
 
 class Sizes(NamedTuple):
-    """The sizes that a kernel learns when it runs, so that new ones need no new code."""
+    """The sizes that a kernel learns when it runs, so that new ones need no new code.
+
+    Attributes:
+        time: The number of steps.
+        batch: The number of rows.
+        tasks: Into how many ranges the rows are split.
+        members: How many workers share each task.
+        packs: 1 to pack the weights, or 0 to read in place those that can be.
+    """
 
     time: Any
     batch: Any
     tasks: Any
+    members: Any
+    packs: Any = 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,55 +46,62 @@ class Buffer:
     """An operand or a result of a kernel. A dimension is a number, or a field of `Sizes`."""
 
     shape: tuple[int | str, ...]
-    boolean: bool = False
+    dtype: str = "float32"
 
     def dimensions(self, sizes: Sizes) -> list[Any]:
         return [getattr(sizes, d) if isinstance(d, str) else d for d in self.shape]
 
     @property
-    def floats_per_task(self) -> int:
-        """For a buffer whose first dimension is "tasks", and whose others are numbers."""
-        return math.prod(map(int, self.shape[1:]))
+    def floats_per_part(self) -> int:
+        """For a buffer with a part for each task or each worker."""
+        return math.prod(size for size in self.shape if isinstance(size, int))
 
 
-class Task(NamedTuple):
-    """What the code of one task is written with."""
+# Where workers agree on who does what: first the whole crew, then each task's team.
+SLOTS = Buffer((2, "tasks", "members", SLOT_FLOATS))
+
+
+class Worker(NamedTuple):
+    """What the code of one worker is written with."""
 
     code: Function
     target: Target
     sizes: Sizes
-    number: Int
     addresses: dict[Buffer, Pointer]
+    task: Int
+    team: Team  # The workers of this task.
+    crew: Team  # All workers.
 
     def own_part(self, buffer: Buffer) -> Pointer:
-        """This task's part of a buffer that has one for each."""
-        return self.addresses[buffer] + self.number * buffer.floats_per_task
+        """This worker's part of a buffer that has one for each, or else its task's."""
+        number = self.crew.member if "members" in buffer.shape else self.task
+        return self.addresses[buffer] + number * buffer.floats_per_part
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
-    """A function of arrays that runs as independent tasks.
+    """A function of arrays that runs on several workers.
 
     Attributes:
         name: Begins the name of the custom call.
         target: What to compile for.
         operands: A pytree of `Buffer`s.
         results: Another.
-        write_task: Writes the code of one task.
+        write_worker: Writes the code of one worker.
     """
 
     name: str
     target: Target
     operands: Any
     results: Any
-    write_task: Callable[[Task], None]
+    write_worker: Callable[[Worker], None]
 
     def __call__(self, operands: Any, sizes: Sizes) -> Any:
         """Calls the kernel from JAX."""
-        buffers, tree = jax.tree.flatten(self.results)
-        types = [jax.ShapeDtypeStruct(buffer.dimensions(sizes), np.float32) for buffer in buffers]
+        buffers, tree = jax.tree.flatten((self.results, SLOTS))
+        types = [jax.ShapeDtypeStruct(b.dimensions(sizes), jnp.dtype(b.dtype)) for b in buffers]
         arrays = sharding.vary_together(jax.tree.leaves(operands))
-        return tree.unflatten(jax.ffi.ffi_call(self.registered_name, types)(*arrays))
+        return tree.unflatten(jax.ffi.ffi_call(self.registered_name, types)(*arrays))[0]
 
     @functools.cached_property
     def registered_name(self) -> str:
@@ -109,30 +117,39 @@ class Kernel:
         _answer_version_query(frame)
 
         operands = _buffers(frame, frame.args.size, frame.args.args, self.operands)
-        results = _buffers(frame, frame.rets.size, frame.rets.rets, self.results)
+        results = _buffers(frame, frame.rets.size, frame.rets.rets, (self.results, SLOTS))
         given = operands + results
         sizes = _check_types(frame, given)
         for expected, buffer in results:
-            floats = code.integer(math.prod(expected.dimensions(sizes)))
-            _advise_huge_pages(buffer.data, FLOAT_BYTES * floats)
+            count = code.integer(math.prod(expected.dimensions(sizes)))
+            _advise_huge_pages(buffer.data, jnp.dtype(expected.dtype).itemsize * count)
+        workers = sizes.tasks * sizes.members
+        with code.range(0, 2 * workers) as slot:
+            pointwise.zero(results[-1][1].data + slot * SLOT_FLOATS, SLOT_FLOATS)
 
-        layout = job.layout(len(given))
+        layout = job.layout(len(sizes), len(given))
         record = Struct(layout, Pointer(code, code.call("malloc", POINTER, ctypes.sizeof(layout))))
         _fail_if(frame, record.address.is_null(), "RESOURCE_EXHAUSTED", "is out of memory")
-        record.time, record.batch, record.tasks = sizes
+        record.workers = workers
+        for index, size in enumerate(sizes):
+            (record.sizes + index).store(size)
         for index, (_, buffer) in enumerate(given):
             (record.buffers + index).store(buffer.data)
-        job.run(frame, record, self._run_task)
+        job.run(frame, record, self._run_worker)
         code.finish(code.null())
         return code.module
 
-    def _run_task(self, code: Function, record: Struct, number: Int) -> None:
+    def _run_worker(self, code: Function, record: Struct, number: Int) -> None:
         addresses = {
-            buffer: (record.buffers + index).load_pointer(BYTE if buffer.boolean else FLOAT)
-            for index, buffer in enumerate(jax.tree.leaves((self.operands, self.results)))
+            buffer: (record.buffers + index).load_pointer(ELEMENTS[buffer.dtype])
+            for index, buffer in enumerate(jax.tree.leaves((self.operands, self.results, SLOTS)))
         }
-        sizes = Sizes(record.time, record.batch, record.tasks)
-        self.write_task(Task(code, self.target, sizes, number, addresses))
+        sizes = Sizes(*((record.sizes + index).load() for index in range(len(Sizes._fields))))
+        workers, task, member = record.workers, number // sizes.members, number % sizes.members
+        crew = Team(addresses[SLOTS], workers, number)
+        team_slots = addresses[SLOTS] + (workers + task * sizes.members) * SLOT_FLOATS
+        team = Team(team_slots, sizes.members, member)
+        self.write_worker(Worker(code, self.target, sizes, addresses, task, team, crew))
 
 
 def _answer_version_query(frame: Struct) -> None:
@@ -164,7 +181,7 @@ def _check_types(frame: Struct, given: list[tuple[Buffer, Struct]]) -> Sizes:
     """Refuses any buffer that the kernel would misread or overrun, and returns the sizes."""
     faults = []
     for expected, buffer in given:
-        dtype = CONSTANTS["DataType_PRED" if expected.boolean else "DataType_F32"]
+        dtype = CONSTANTS[f"DataType_{DATA_TYPES[expected.dtype]}"]
         faults += [buffer.dtype.differs(dtype), buffer.rank.differs(len(expected.shape))]
     _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong dtype or rank")
 
@@ -175,7 +192,7 @@ def _check_types(frame: Struct, given: list[tuple[Buffer, Struct]]) -> Sizes:
             actual = (buffer.dims + axis).load()
             wanted = found.setdefault(size, actual) if isinstance(size, str) else size
             faults.append(actual.differs(wanted))
-    faults.append(found["tasks"] < 1)
+    faults += [found["tasks"] < 1, found["members"] < 1]
     _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong shape")
     return Sizes(**found)
 

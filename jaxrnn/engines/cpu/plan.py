@@ -31,11 +31,11 @@ class Per(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """Lines of `width` floats, or booleans."""
+    """Lines of `width` values. In scratch memory they are always float32."""
 
     per: Per
     width: int
-    boolean: bool = False
+    dtype: str = "float32"
 
     @property
     def in_scratch(self) -> bool:
@@ -85,26 +85,27 @@ class Planner:
         self._ready: dict[Node, int] = {}  # The first stage in which a node can be had.
         self._gathered: dict[tuple[Per, tuple[Node, ...]], Table] = {}
         self._carry = jax.tree.map(lambda node: self.read(Per.ROW, node), carry)
-        self._noise = jax.tree.map(lambda node: self.read(Per.FRAME, node), noise)
+        self._noise = jax.tree.map(lambda node: self.read(Per.FRAME, node, dtype="bool"), noise)
         self._shared = self.read(Per.CALL, *shared) if shared else None
 
-    def table(self, per: Per, width: int, boolean: bool = False) -> Table:
+    def table(self, per: Per, width: int, dtype: str = "float32") -> Table:
         """A new table."""
-        self._tables.append(Table(per, width, boolean))
+        self._tables.append(Table(per, width, dtype))
         return self._tables[-1]
 
-    def read(self, per: Per, *nodes: Node, ready: int = 0) -> Table:
+    def read(self, per: Per, *nodes: Node, ready: int = 0, dtype: str = "float32") -> Table:
         """A table in which the step finds `nodes`, side by side."""
-        table = self.table(per, sum(node.width for node in nodes), nodes[0].boolean)
+        table = self.table(per, sum(node.width for node in nodes), dtype)
         self._inputs.update(_side_by_side(nodes, table))
         self._ready.update(dict.fromkeys(nodes, ready))
         return table
 
-    def write(self, per: Per, *nodes: Node) -> Table:
+    def write(self, per: Per, *nodes: Node, dtype: str = "float32") -> Table:
         """A table in which the step leaves `nodes`, side by side, each as soon as it can."""
         table = self._gathered.get((per, nodes))
         if table is None or not table.in_scratch:
-            table = self._gathered[per, nodes] = self.table(per, sum(n.width for n in nodes))
+            width = sum(node.width for node in nodes)
+            table = self._gathered[per, nodes] = self.table(per, width, dtype)
             for node, place in _side_by_side(nodes, table):
                 self._stages[self._stage_of(node)].stores.append((node, place))
         return table

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
-from jaxrnn.engines.cpu.code import Function, Index, Pointer, Vector
+from jaxrnn.engines.cpu.code import Function
 from jaxrnn.engines.cpu.plan import Place, Stage, Table
+from jaxrnn.engines.cpu.values import Index, Pointer, Vector
 from jaxrnn.engines.cpu.vector_math import OPERATIONS
 from jaxrnn.engines.symbolic.nodes import Constant, Node, Operation
 

@@ -3,18 +3,19 @@
 This one routine does every product of every kernel. Sizes and strides are arguments, so it is
 compiled once per process. Each sum runs in order of depth whatever the tiling, so a row's result
 does not depend on the rows beside it.
+
+In the *paired* form of the routine, each float of `left` and `right` holds two bfloat16s that are
+neighbours in depth, and the depth counts pairs.
 """
 
-import functools
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array
 from llvmlite import ir
 
 from jaxrnn.engines.cpu import compiler
-from jaxrnn.engines.cpu.code import ENTRY, INT64, POINTER, VOID, Function, Index, Int, Pointer
+from jaxrnn.engines.cpu.code import ENTRY, Function
 from jaxrnn.engines.cpu.targets import PANEL, Target
+from jaxrnn.engines.cpu.values import INT64, POINTER, VOID, Index, Int, Pointer, Value, Vector
 
 # A block of `left` this deep and this tall is 384 KiB. It stays in the second-level cache while
 # the panels of `right` pass by. Smaller blocks measured up to 3% slower at 512 units.
@@ -35,33 +36,33 @@ class Matrix(NamedTuple):
     def from_(self, row: Index, column: Index) -> "Matrix":
         return self._replace(address=self.at(row, column))
 
+    def from_column(self, floats: int) -> "Matrix":
+        """For a view whose panels lie side by side: it may start inside a panel."""
+        return self._replace(address=self.address + self.column_stride * floats // PANEL)
+
+    def mirrored(self, columns: Index) -> "Matrix":
+        return Matrix(self.at(0, columns - 1), self.row_stride, 0 - self.column_stride)
+
     def transposed(self) -> "Matrix":
         return Matrix(self.address, self.column_stride, self.row_stride)
+
+    def if_(self, condition: Int, otherwise: "Matrix") -> "Matrix":
+        pairs = zip(self, otherwise, strict=True)
+        return Matrix(*(condition.code.choose(condition, *pair) for pair in pairs))
 
 
 def count_panels(columns: int) -> int:
     return -(-columns // PANEL)
 
 
-def pack(matrix: Array) -> Array:
-    """Rearranges `[depth, columns]` as `[panels, depth, PANEL]`, the order that tiles read."""
-    depth, columns = matrix.shape
-    padded = jnp.pad(matrix, [(0, 0), (0, -columns % PANEL)])
-    return padded.reshape(depth, -1, PANEL).swapaxes(0, 1)
-
-
-def unpack(panels: Array, columns: int) -> Array:
-    """The inverse of `pack`."""
-    return panels.swapaxes(0, 1).reshape(panels.shape[1], -1)[:, :columns]
-
-
-def packed(address: Pointer, depth: int) -> Matrix:
-    """A view of a packed matrix."""
-    return Matrix(address, PANEL, depth * PANEL)
+def zeros(code: Function) -> Matrix:
+    """Zeros of any shape, to start from."""
+    return Matrix(code.constant(bytes(4 * PANEL)), 0, 0)
 
 
 def multiply(
     target: Target,
+    paired: bool,
     out: Matrix,
     start: Matrix,
     left: Matrix,
@@ -70,38 +71,35 @@ def multiply(
     depth: Index,
     panels: Index,
 ) -> None:
-    """Emits a call of the routine. `start` may be `out`; with no depth it must be."""
-    out.address.code.call(_name(target), VOID, rows, depth, panels, *out, *start, *left, *right)
+    """Emits a call of the routine. `start` may be `out`."""
+    name = compiler.linked(routine, target, paired)
+    out.address.code.call(name, VOID, rows, depth, panels, *out, *start, *left, *right)
 
 
-@functools.cache
-def _name(target: Target) -> str:
-    return compiler.load(routine(target), target)[0]
-
-
-def routine(target: Target) -> Any:
+def routine(target: Target, paired: bool) -> Any:
     """The LLVM module of the routine."""
     parameters = [INT64] * 3 + [POINTER, INT64, INT64] * 4
     code = Function(ir.Module("product"), ENTRY, VOID, parameters)
     rows, depth, panels, *views = code.parameters
     out, start, left, right = (Matrix(*views[i : i + 3]) for i in range(0, len(views), 3))
 
-    so_far = [code.variable(part) for part in start]
-    with code.range(0, depth, BLOCK_DEPTH) as k:
+    done = code.variable(0)
+    with code.until(lambda: done.value >= depth):
+        k = done.value
         with code.range(0, rows, BLOCK_ROWS) as row:
             _block(
                 code,
                 target,
+                paired,
                 out.from_(row, 0),
-                Matrix(*(part.value for part in so_far)).from_(row, 0),
+                start.if_(k.equals(0), out).from_(row, 0),
                 left.from_(row, k),
                 right.from_(k, 0),
                 (rows - row).at_most(BLOCK_ROWS),
                 (depth - k).at_most(BLOCK_DEPTH),
                 panels,
             )
-        for part, value in zip(so_far, out, strict=True):
-            part.value = value
+        done.value += BLOCK_DEPTH
     code.finish()
     return code.module
 
@@ -109,6 +107,7 @@ def routine(target: Target) -> Any:
 def _block(
     code: Function,
     target: Target,
+    paired: bool,
     out: Matrix,
     start: Matrix,
     left: Matrix,
@@ -143,13 +142,14 @@ def _block(
             for tile_rows in code.switch(height, heights):
                 spans = [2**n for n in range(target.tile_panels[tile_rows - 1].bit_length())]
                 for tile_panels in code.switch(span.value, spans):
-                    _tile(code, *views, tile_rows, depth, tile_panels)
+                    _tile(code, paired, *views, tile_rows, depth, tile_panels)
             row.value += height
         panel.value += span.value
 
 
 def _tile(
     code: Function,
+    paired: bool,
     out: Matrix,
     start: Matrix,
     left: Matrix,
@@ -169,6 +169,27 @@ def _tile(
         for row in range(rows):
             value = left.at(row, k).broadcast(PANEL)
             for panel in range(panels):
-                sums[row, panel].value += value * weights[panel]
+                total = sums[row, panel]
+                total.value = _multiply_add(paired, total.value, value, weights[panel])
     for (row, panel), total in sums.items():
         out.at(row, panel).store(total.value)
+
+
+def _multiply_add(paired: bool, total: Vector, value: Vector, weight: Vector) -> Vector:
+    if not paired:
+        return total + value * weight
+    code, pairs = total.code, ir.VectorType(_BFloat(), 2 * PANEL)
+    factors = (Value(code, code.builder.bitcast(v.raw, pairs)) for v in (weight, value))
+    return total.like(
+        code.call("llvm.x86.avx512bf16.dpbf16ps.512", total.raw.type, total, *factors)
+    )
+
+
+class _BFloat(ir.FloatType):
+    """LLVM's `bfloat`, which llvmlite has no class for."""
+
+    def __new__(cls) -> Any:
+        return object.__new__(cls)
+
+    def __str__(self) -> Any:
+        return "bfloat"

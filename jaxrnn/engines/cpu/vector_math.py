@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from jaxrnn.engines.cpu.code import Vector
+from jaxrnn.engines.cpu.values import Vector
 
 _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 2**12) / 2**12  # Few bits, so its product with an exponent is exact.

@@ -20,10 +20,20 @@ KNOWN_VERSIONS = {(0, minor) for minor in range(3, 7)}
 
 CONSTANTS = {
     "DataType_PRED": 1,
+    "DataType_S32": 4,
+    "DataType_F16": 10,
     "DataType_F32": 11,
+    "DataType_BF16": 16,
     "Error_Code_INVALID_ARGUMENT": 3,
     "Error_Code_RESOURCE_EXHAUSTED": 8,
     "Extension_Metadata": 1,
+}
+DATA_TYPES = {
+    "bool": "PRED",
+    "int32": "S32",
+    "float16": "F16",
+    "float32": "F32",
+    "bfloat16": "BF16",
 }
 
 
