@@ -33,9 +33,10 @@ def from_flax(module: Any, variables: Any = None, *, ignore_initial_state: bool 
         raise TypeError(f"`variables` is for Linen modules, got one with {class_name(module)}.")
     if isinstance(variables, Mapping):
         variables = variables.get("params", variables)
+    methods = ["__call__"] if ignore_initial_state else ["__call__", "initialize_carry"]
 
     def read(module: Any, params: Any) -> Layer:
-        name = known_class(module, api, [*KINDS, "RNN", "Bidirectional"], "__call__")
+        name = known_class(module, api, [*KINDS, "RNN", "Bidirectional"], *methods)
         if name in KINDS:
             if not ignore_initial_state:
                 _check_zero_carry(module)
@@ -47,7 +48,8 @@ def from_flax(module: Any, variables: Any = None, *, ignore_initial_state: bool 
         if name != "Bidirectional":
             raise TypeError(
                 f"`module` must be one of Flax's {', '.join(KINDS)}, RNN and Bidirectional, got "
-                f"{class_name(module)}."
+                f"{class_name(module)}. jaxrnn's own modules need no converter: take their `layer` "
+                "(NNX) or `layer_from(params)` (Linen)."
             )
         if module.merge_fn is not api.Bidirectional.merge_fn:
             raise ValueError(
@@ -58,6 +60,11 @@ def from_flax(module: Any, variables: Any = None, *, ignore_initial_state: bool 
         shared = getattr(rnns[0], "cell", rnns[0]) is getattr(rnns[1], "cell", rnns[1])
         stored = [_inside(params, half, None) for half in _HALVES]
         if shared:  # Linen then stores the cell once.
+            if all(stored):
+                raise ValueError(
+                    "`forward_rnn` and `backward_rnn` share one cell, but `variables` has "
+                    "parameters for each. Give each direction a cell of its own."
+                )
             stored = [stored[0] or stored[1]] * 2
         halves = map(read, rnns, stored)
         # Flax's `Bidirectional` overrides the direction of each.

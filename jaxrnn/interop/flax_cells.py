@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxrnn.cells import Cell
 from jaxrnn.interop import layouts
-from jaxrnn.interop.foreign import package, to_numpy
+from jaxrnn.interop.foreign import class_name, known_class, package, to_numpy
 from jaxrnn.interop.layouts import CELLS, GATES, Arrays, Kind, reorder
 
 
@@ -61,12 +61,17 @@ _FUNCTIONS = ("activation_fn", "gate_fn")
 def _stored_weights(api: Any, cell: Any, parts: list[Dense], params: Any) -> dict[str, Any]:
     """A cell's weights, under names such as "hn/bias"."""
     if api.__name__ == "flax.nnx":
-        held = {
-            f"{p.name}/{w}": getattr(getattr(cell, p.name), w)
-            for p in parts
-            for w in ("kernel", "bias")
-        }
-        return {name: param[...] for name, param in held.items() if param is not None}
+        held = {}
+        for part in parts:
+            dense = getattr(cell, part.name)
+            plain = known_class(dense, api, ["Linear"], "__call__")
+            if not plain or dense.dot_general is not jax.lax.dot_general:
+                raise ValueError(
+                    f"`{part.name}` must be an `nnx.Linear` with the usual `dot_general`, got "
+                    f"{class_name(dense)}. Quantised and adapted layers are not supported."
+                )
+            held |= {f"{part.name}/kernel": dense.kernel, f"{part.name}/bias": dense.bias}
+        return {name: param.get_value() for name, param in held.items() if param is not None}
     if params is None and cell.scope is not None:
         params = cell.variables.get("params")
     if not isinstance(params, Mapping):

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -24,15 +25,16 @@ def class_name(value: Any) -> str:
     return f"{type(value).__module__}.{type(value).__name__}"
 
 
-def known_class(value: Any, home: Any, names: Iterable[str], method: str) -> str | None:
+def known_class(value: Any, home: Any, names: Iterable[str], *methods: str) -> str | None:
     """The first of the classes in `home` that `value` is, provided that it computes the same."""
     for name in names:
         if isinstance(value, known := getattr(home, name)):
-            if getattr(type(value), method) is not getattr(known, method):
-                raise ValueError(
-                    f"{class_name(value)} overrides `{name}.{method}`, so what it computes is not "
-                    f"known. If it is the same, copy its weights into a plain `{name}`."
-                )
+            for method in methods:
+                if getattr(type(value), method, None) is not getattr(known, method, None):
+                    raise ValueError(
+                        f"{class_name(value)} overrides `{name}.{method}`, so what it computes is "
+                        f"not known. If it is the same, copy its weights into a plain `{name}`."
+                    )
             return name
     return None
 
@@ -45,6 +47,8 @@ def to_numpy(name: str, value: Any) -> np.ndarray:
             f"`{name}` is {dtype}, and quantised tensors are not supported. Convert the model as "
             "it was before quantisation."
         )
+    if getattr(value, "is_meta", False) or isinstance(value, jax.ShapeDtypeStruct):
+        raise ValueError(f"`{name}` has a shape but no values. Load the model's weights first.")
     if hasattr(value, "detach"):  # PyTorch's, which cannot hand bfloat16 to NumPy.
         value = value.detach().cpu()
         value = value.float().numpy().astype(jnp.bfloat16) if dtype == "bfloat16" else value.numpy()

@@ -1,6 +1,7 @@
 """Keras 3's `LSTM`, `GRU`, `SimpleRNN` and `Bidirectional`, on any of its backends."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,11 +14,12 @@ from jaxrnn.interop import layouts
 from jaxrnn.interop.activations import formula_of, function_of
 from jaxrnn.interop.foreign import class_name, known_class, package, to_numpy
 from jaxrnn.interop.layouts import CELLS, KERAS, Arrays, Kind
-from jaxrnn.layers import Bidirectional, Layer, Reversed, check_layer
+from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack, check_layer
 
 _CLASSES: dict[Kind, str] = {"LSTM": "LSTM", "GRU": "GRU", "RNN": "SimpleRNN"}
 _CELL_KINDS: dict[str, Kind] = {f"{name}Cell": kind for kind, name in _CLASSES.items()}
 _WRAPPERS = (*_CLASSES.values(), "RNN")
+_METHODS = ("call", "inner_loop", "get_initial_state")  # Those that decide what is computed.
 _FUNCTIONS = {"activation_fn": "activation", "gate_fn": "recurrent_activation"}
 _OPTIONS = ("reset_after", "recurrent_dropout")  # Named alike on both sides.
 
@@ -53,7 +55,7 @@ def from_keras(layer: Any, *, deterministic: bool = False) -> Layer:
         return _read_sequential(keras, layer, deterministic)
 
     others = ("Bidirectional", "StackedRNNCells")
-    name = known_class(layer, keras.layers, [*_CELL_KINDS, *_WRAPPERS, *others], "call")
+    name = known_class(layer, keras.layers, [*_CELL_KINDS, *_WRAPPERS, *others], *_METHODS)
     if name in _CELL_KINDS:
         return _read_cell(keras, layer, _CELL_KINDS[name], deterministic)
     if name in _WRAPPERS:
@@ -107,12 +109,21 @@ def to_keras(layer: Layer, *, deterministic: bool = False, **options: Any) -> An
     return keras.Sequential([keras.Input((None, layer.in_features), dtype=dtype), *parts, last])
 
 
-def _refuse_flip_inside(lower: list[Layer]) -> None:
-    if any(isinstance(level, Reversed) for level in lower):
-        raise ValueError(
-            "With `go_backwards` Keras hands the next layer a flipped sequence, and a `Reversed` "
-            "in a `Stack` does not. Convert each layer alone."
-        )
+def _refuse_flip_inside(lower: Sequence[Layer]) -> None:
+    for level in lower:
+        if isinstance(level, Stack):
+            _refuse_flip_inside(level.layers)
+        elif isinstance(level, Reversed):
+            raise ValueError(
+                "With `go_backwards` Keras hands the next layer a flipped sequence, and a "
+                "`Reversed` in a `Stack` does not. Convert each layer alone."
+            )
+
+
+def _shared_options(cell: Any, deterministic: bool) -> dict[str, Any]:
+    """Of Keras's cell or of ours."""
+    options = {name: getattr(cell, name) for name in _OPTIONS if hasattr(cell, name)}
+    return options | {"recurrent_dropout": 0.0} if deterministic else options
 
 
 def _read_sequential(keras: Any, model: Any, deterministic: bool) -> Layer:
@@ -139,9 +150,7 @@ def _read_cell(keras: Any, cell: Any, kind: Kind, deterministic: bool) -> Cell:
     if not cell.built:
         raise ValueError(f"`{cell.name}` has no weights yet. Call the layer, or load its weights.")
     layouts.leave_dropout("dropout", cell.dropout, "jaxrnn", deterministic)
-    options = {name: getattr(cell, name) for name in _OPTIONS if hasattr(cell, name)}
-    if deterministic:
-        del options["recurrent_dropout"]
+    options = _shared_options(cell, deterministic)
     for ours, theirs in _FUNCTIONS.items():
         if hasattr(cell, theirs):
             options[ours] = _read_activation(keras, theirs, getattr(cell, theirs))
@@ -180,10 +189,8 @@ def _write_level(keras: Any, level: Layer, deterministic: bool, options: dict[st
         first, weights = _write_cell(keras, inner.forward, backwards, deterministic, shared)
         second, more = _write_cell(keras, inner.backward, not backwards, deterministic, shared)
         own = {"name": options.get("name"), "dtype": options["dtype"]}
-        made, weights = (
-            keras.layers.Bidirectional(first, backward_layer=second, **own),
-            weights + more,
-        )
+        made = keras.layers.Bidirectional(first, backward_layer=second, **own)
+        weights += more
     else:
         made, weights = _write_cell(keras, inner, backwards, deterministic, options)
     made.build((None, None, level.in_features))
@@ -196,9 +203,7 @@ def _write_cell(
 ) -> tuple[Any, list[np.ndarray]]:
     """A layer that is not built yet, and its weights."""
     kind, arrays = layouts.take_apart(cell, "Keras", [*_FUNCTIONS, *_OPTIONS], deterministic=True)
-    own = {name: getattr(cell, name) for name in _OPTIONS if hasattr(cell, name)}
-    if deterministic:
-        del own["recurrent_dropout"]
+    own = _shared_options(cell, deterministic)
     for ours, theirs in _FUNCTIONS.items():
         if hasattr(cell, ours):
             own[theirs] = _write_activation(keras, ours, getattr(cell, ours))

@@ -75,12 +75,8 @@ class _Graph:
     """The nodes and initialisers so far. Sequences are `[time, batch, features]`."""
 
     def __init__(self, onnx: Any, dtype: np.dtype, lengths: bool, initial_carry: bool) -> None:
-        self.onnx, self.dtype, self.lengths, self.initial_carry = (
-            onnx,
-            dtype,
-            lengths,
-            initial_carry,
-        )
+        self.onnx, self.dtype = onnx, dtype
+        self.lengths, self.initial_carry = lengths, initial_carry
         self.nodes: list[Any] = []
         self.tensors: list[Any] = []
 

@@ -84,6 +84,9 @@ class _NotStored(ValueError):
 class _Value:
     """A value in a graph. This one is an input of the graph."""
 
+    declared_width = 0
+    """The size of its last axis, or 0 if the graph does not declare it."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -123,7 +126,7 @@ class _Result(_Value):
     @functools.cached_property
     def _array(self) -> np.ndarray:
         node = self._node
-        if "quant" in node.op_type.lower():
+        if "quant" in str(node.op_type).lower():
             raise _NotStored(f"It is quantised ({node.op_type}), which is not supported.")
         if node.op_type not in _FOLDED or node.domain not in _STANDARD:
             raise _NotStored(f"It is computed by a {node.op_type} node, which is not supported.")
@@ -156,7 +159,16 @@ def _recurrent_nodes(
     graph: Any, outer: ChainMap[str, _Value], opset: int
 ) -> Iterator[tuple[Any, list[_Value | None]]]:
     """Each recurrent node and its inputs. A subgraph sees the names of the graphs around it."""
-    scope = outer.new_child({value.name: _Value(value.name) for value in graph.input})
+    shapes = {v.name: v.type.tensor_type.shape.dim for v in (*graph.input, *graph.value_info)}
+    scope = outer.new_child()
+
+    def define(value: _Value) -> None:
+        if shape := shapes.get(value.name):
+            value.declared_width = shape[-1].dim_value
+        scope[value.name] = value
+
+    for value in graph.input:
+        define(_Value(value.name))
     scope.update({tensor.name: _Initialiser(tensor) for tensor in graph.initializer})
     for node in graph.node:
         inputs = [scope.get(name, _Value(name)) if name else None for name in node.input]
@@ -165,7 +177,8 @@ def _recurrent_nodes(
         for attribute in node.attribute:
             for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
                 yield from _recurrent_nodes(inner, scope, opset)
-        scope.update({name: _Result(name, node, inputs, opset) for name in node.output})
+        for name in node.output:
+            define(_Result(name, node, inputs, opset))
 
 
 def _read(node: Any, values: list[_Value | None], ignore_initial_state: bool) -> Layer:
@@ -189,7 +202,23 @@ def _read(node: Any, values: list[_Value | None], ignore_initial_state: bool) ->
                 "initial state. Pass `ignore_initial_state=True`, and give `scan` an "
                 "`initial_carry`."
             )
-    return read_node(Node(node.op_type, _attributes(node), weights))
+    layer = read_node(Node(node.op_type, _attributes(node), weights))
+    hidden = weights["R"].shape[-1]
+    for name, value in inputs.items():
+        if name.startswith("initial") and 0 < (width := _width(value)) != hidden:
+            raise ValueError(
+                f"Its `{name}` has width {width}, but its weights have {hidden}, so it "
+                "cannot run. PyTorch exports an LSTM with `proj_size` like this, and loses the "
+                "projection: convert that module with `from_torch`."
+            )
+    return layer
+
+
+def _width(state: _Value) -> int:
+    try:
+        return np.atleast_1d(state.array()).shape[-1]
+    except _NotStored:
+        return state.declared_width
 
 
 def _stores_non_zeros(state: _Value) -> bool:

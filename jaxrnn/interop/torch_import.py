@@ -101,6 +101,11 @@ def _current_weights(module: Any) -> dict[str, Any]:
             f"`{stale[0]}` is set by a hook, as in pruning and the old `weight_norm`, so it may be "
             "out of date. Make it a parameter with `prune.remove` or `remove_weight_norm`."
         )
+    if module._forward_pre_hooks or module._forward_hooks:
+        raise ValueError(
+            "The module has a forward hook, which may change what it computes. Remove the hook, "
+            "or pass the module's `state_dict()`."
+        )
     weights = {name: getattr(module, name) for name in dir(module) if _WEIGHT.fullmatch(name)}
     return {name: weight for name, weight in weights.items() if weight is not None}
 

@@ -136,6 +136,47 @@ def test_what_cannot_come_in_is_named():
     check(interop.from_flax(*ones, ignore_initial_state=True), *ones)
 
 
+def test_one_cell_is_not_given_the_parameters_of_two():
+    _, variables = with_variables(
+        linen.Bidirectional(*(linen.RNN(linen.GRUCell(HIDDEN)) for _ in range(2)))
+    )
+    rnn = linen.RNN(linen.GRUCell(HIDDEN))
+    with pytest.raises(ValueError, match="share one cell"):
+        interop.from_flax(linen.Bidirectional(rnn, rnn), variables)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (nnx.LoRALinear, {"lora_rank": 1}, r"overrides `Linear\.__call__`"),
+        (nnx.LinearGeneral, {}, "`dense_i` must be an `nnx.Linear`"),
+        (nnx.Linear, {"dot_general": lambda *a, **k: jax.lax.dot_general(*a, **k).round()}, "dot_"),
+        (nnx.Linear, {}, "`dense_i/kernel` has a shape but no values"),
+    ],
+)
+def test_a_replaced_dense_layer_is_refused(kind, options, message):
+    cell = make(nnx, "SimpleCell")
+    cell.dense_i = nnx.eval_shape(lambda: kind(FEATURES, HIDDEN, **options, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match=message):
+        interop.from_flax(cell)
+
+
+def test_a_subclass_with_a_start_of_its_own():
+    class Renamed(linen.GRUCell):
+        pass
+
+    class Ones(linen.GRUCell):
+        @linen.nowrap
+        def initialize_carry(self, rng, input_shape):
+            return 1 + super().initialize_carry(rng, input_shape)
+
+    ones = with_variables(linen.RNN(Ones(HIDDEN)))
+    with pytest.raises(ValueError, match=r"overrides `GRUCell\.initialize_carry`"):
+        interop.from_flax(*ones)
+    expected = interop.from_flax(*with_variables(linen.RNN(Renamed(HIDDEN))))
+    assert_same(interop.from_flax(*ones, ignore_initial_state=True), expected)
+
+
 def test_what_cannot_go_out_is_named():
     draw = Draw()
     for ours, message in [

@@ -101,6 +101,9 @@ def test_a_stack_is_a_sequential_that_can_be_saved(tmp_path):
     interop.to_keras(ours).save(tmp_path / "model.keras")
     again = keras.saving.load_model(tmp_path / "model.keras")
     assert_close(run(ours, lengths=None)[1], call(again))
+    lower, _, upper = again.layers
+    with jax.disable_jit():
+        assert_close(run(ours)[1], upper(lower(INPUTS, mask=LIVE), mask=LIVE))
     back = interop.from_keras(again)
     assert back.dropout == 0.25
     assert_close(run(back), run(ours))
@@ -153,6 +156,11 @@ class Doubled(layers.GRUCell):
         return super().call(2 * inputs, states)
 
 
+class LearnedStart(layers.GRU):
+    def get_initial_state(self, batch_size):
+        return [keras.ops.ones((batch_size, self.units))]
+
+
 def sequential(*parts):
     return keras.Sequential([keras.Input((None, FEATURES)), *parts])
 
@@ -168,6 +176,11 @@ def plain(**options):
         (lambda: built(layers.Bidirectional(plain(), merge_mode="sum")), "merge_mode='sum'"),
         (lambda: layers.RNN(Doubled(HIDDEN)), r"overrides `GRUCell\.call`"),
         (lambda: sequential(plain(go_backwards=True), plain()), "go_backwards"),
+        (
+            lambda: sequential(sequential(plain(), plain(go_backwards=True)), plain()),
+            "go_backwards",
+        ),
+        (lambda: LearnedStart(HIDDEN), r"overrides `GRU\.get_initial_state`"),
         (lambda: sequential(plain(), layers.Dropout(0.5, name="last")), r"last\.rate=0\.5"),
         (lambda: sequential(plain(), layers.ReLU(name="head")), "`head` is a .*ReLU"),
         (lambda: "model.keras", "must be a Keras 3 layer"),

@@ -7,7 +7,7 @@ import pytest
 
 from jaxrnn import interop
 from tests.interop.common import FEATURES, HIDDEN, INPUTS, assert_same
-from tests.interop.onnx_models import helper, model_of, onnx, recurrent, tensor
+from tests.interop.onnx_models import declare, helper, model_of, onnx, recurrent, tensor
 
 NODE, STORED, FED = recurrent("GRU")
 make = helper.make_node
@@ -85,6 +85,12 @@ def test_a_file_cut_anywhere_is_called_damaged():
             interop.from_onnx(content)
 
 
+def test_an_operator_whose_name_is_not_text():
+    model = model_of([make("Identity", ["w"], ["W"]), NODE], without("W") | {"w": STORED["W"]})
+    with pytest.raises(ValueError, match="Its weight `W` cannot be read"):
+        interop.from_onnx(model.SerializeToString().replace(b"Identity", b"Id\xffntity"))
+
+
 def test_a_damaged_tensor_or_node():
     model = model_of([NODE], STORED)
     model.graph.initializer[0].raw_data = b"1234"
@@ -119,6 +125,20 @@ def test_a_learned_initial_state_is_not_lost_unasked():
         with pytest.raises(ValueError, match="`initial_h` is stored in the model"):
             interop.from_onnx(model)
         assert_same(interop.from_onnx(model, ignore_initial_state=True), plain())
+
+
+def test_a_state_that_does_not_fit_the_weights():
+    node, stored, fed = recurrent("LSTM")
+    wide = np.zeros((1, 3, HIDDEN + 2), np.float32)
+    computed = model_of([make("Expand", ["zero", "shape"], ["c"]), node], stored)
+    computed.graph.value_info.append(declare("c", wide))
+    given, held = (
+        model_of([node], stored, fed | {"c": wide}),
+        model_of([node], stored | {"c": wide}),
+    )
+    for model in computed, given, held:
+        with pytest.raises(ValueError, match=r"`initial_c` has width 7.*`proj_size`"):
+            interop.from_onnx(model)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore:You are using the legacy")

@@ -183,6 +183,12 @@ def test_modules_that_compute_something_else_are_refused():
         interop.from_torch(pruned)
     with pytest.raises(ValueError, match="weight_hh_l0_orig"):
         interop.from_torch(pruned.state_dict())
+    for register in nn.Module.register_forward_hook, nn.Module.register_forward_pre_hook:
+        register(hooked := make("GRU"), lambda *_: None)
+        with pytest.raises(ValueError, match="has a forward hook"):
+            interop.from_torch(hooked)
+    with pytest.raises(ValueError, match="has a shape but no values"):
+        interop.from_torch(nn.GRU(2, 3, device="meta"))
     with pytest.raises(ValueError, match="Found no LSTM"):
         interop.from_torch(nn.Linear(2, 3))
     with pytest.raises(ValueError, match="the module's is 'tanh'"):
