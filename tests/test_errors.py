@@ -197,7 +197,7 @@ def test_a_kernel_that_cannot_run_says_why():
     insisting = jax.jit(lambda x: scan(GRU, x, implementation="kernel"))
     with refused("exported program"):
         jax.export.export(insisting)(X)
-    with refused("only for CPU"):
+    with refused("only for CPUs and NVIDIA GPUs"):
         insisting.trace(X).lower(lowering_platforms=("tpu",))
     with refused("closes over a traced value"):
         cell = functools.partial(GRUCell, GRU.w_x, GRU.w_h)

@@ -4,6 +4,8 @@ import functools
 from types import ModuleType
 from typing import Any
 
+import jax
+
 from jaxrnn.engines import accelerator, xla
 from jaxrnn.engines.common import Settings, Unsupported
 from jaxrnn.engines.primitive import Lowering
@@ -18,12 +20,21 @@ def lowering(name: str, settings: Settings, options: dict[str, bool], platform: 
     scan = functools.partial(getattr(xla, name), settings, **options)
     if platform != "cpu":
         scan = functools.partial(scan, arrangement=accelerator.ARRANGEMENT)
-    return Lowering(scan, None if settings.implementation == "xla" else kernel)
+    # "auto" takes only a kernel that has been checked and timed on real hardware.
+    choices = ("auto", "kernel") if platform == "cpu" else ("kernel",)
+    return Lowering(scan, kernel if settings.implementation in choices else None)
 
 
 def _kernel_engine(platform: str) -> ModuleType:
-    if platform != "cpu":
-        raise Unsupported("there is a kernel only for CPU")
-    from jaxrnn.engines import cpu  # Loads LLVM, so not before a kernel is wanted.
+    # One loads LLVM and the other Pallas, so neither is imported before its kernel is wanted.
+    if platform == "cpu":
+        from jaxrnn.engines import cpu
 
-    return cpu
+        return cpu
+    if platform != "cuda":
+        raise Unsupported("there are kernels only for CPUs and NVIDIA GPUs")
+    if jax.__version_info__ < (0, 11, 2):
+        raise Unsupported(f"the GPU kernel needs JAX 0.11.2 or later, not {jax.__version__}")
+    from jaxrnn.engines import gpu
+
+    return gpu

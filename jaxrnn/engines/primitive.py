@@ -16,6 +16,7 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import ManualAxisType
 
 from jaxrnn.engines import sharding
 from jaxrnn.engines.common import Unsupported
@@ -180,7 +181,9 @@ def _lower(context: Any, *operands: Any, op: Op, tree: PyTreeDef, platform: str)
     if kernel is not None:
         try:
             local = _on_each_device(context, _flat(kernel, tree))
-            return mlir.lower_fun(local)(context, *operands)
+            # Under `shard_map`, types say which axes they vary over, and Pallas trips over that.
+            types = [aval.update(manual_axis_type=ManualAxisType()) for aval in context.avals_in]
+            return mlir.lower_fun(local)(context.replace(avals_in=types), *operands)
         except Unsupported as reason:
             if op.insist:
                 raise reason.for_caller() from None

@@ -39,11 +39,13 @@ class Products:
         return self._contract(d_result, weight.T, ([d_result.ndim - 1], [0]))
 
     def gradient(self, product: Product, values: Array, d_results: Array) -> ProductGradient:
-        tokens = list(range(values.ndim - 1))
-        summed = sharding.replicated(d_results)
-        d_weight = self._contract(values, d_results, (tokens, tokens), out_sharding=summed)
-        d_bias = d_results.sum(tokens) if product.has_bias(self._cell) else None
+        d_weight = self.weight_gradient(values, d_results)
+        d_bias = d_results.sum(range(values.ndim - 1)) if product.has_bias(self._cell) else None
         return ProductGradient(product, d_weight, d_bias)
+
+    def weight_gradient(self, values: Array, d_results: Array) -> Array:
+        tokens, summed = list(range(values.ndim - 1)), sharding.replicated(d_results)
+        return self._contract(values, d_results, (tokens, tokens), out_sharding=summed)
 
     def _contract(
         self, left: Array, right: Array, axes: tuple[list[int], list[int]], out_sharding: Any = None

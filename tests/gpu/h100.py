@@ -42,8 +42,12 @@ def placed(tree, mesh, *axes):
     return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree)
 
 
+def lowered(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",))
+
+
 def compiled_text(function, *args):
-    return jax.jit(function).lower(*placed(args, mesh())).compile().as_text()
+    return lowered(function, *placed(args, mesh())).compile().as_text()
 
 
 def launches(text):

@@ -1,0 +1,158 @@
+"""The GPU kernel's values and gradients, in the interpreter."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxrnn
+from jaxrnn.cells import noise
+from jaxrnn.engines import Flags, Settings, xla
+from tests.cases import Case, assert_close, assert_same_bits
+from tests.test_own_cells import every_kind, every_kind_step
+
+pytest.importorskip("jax", minversion="0.11.2", reason="the GPU kernel needs JAX 0.11.2")
+
+from jaxrnn.engines import gpu
+from jaxrnn.engines.gpu import launch
+from tests.gpu.interpreter import interpreting
+
+# Rows that are not live take their infinities through the products.
+pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")
+
+# The interpreter multiplies float32 exactly, and the others round their operands.
+TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
+
+
+@pytest.fixture(autouse=True)
+def no_races(capsys):
+    yield
+    assert "RACE" not in capsys.readouterr().out
+
+
+def in_tf32(case):
+    """Rounds the recurrent weights as the kernel will."""
+    for name in {"w_h", "w_out"} & set(case.weights):
+        case.weights[name] = np.asarray(jax.lax.reduce_precision(case.weights[name], 8, 10))
+    case.layer = jax.tree.map_with_path(lambda path, _: case.weights[path[0].name], case.layer)
+    return case
+
+
+def run(case, first, second, dtype="float32", *, reverse=False, time_major=False, key=None):
+    """As `Case.run`, with the forward of one engine and the backward of another.
+
+    The interpreter's callbacks cannot pass through jaxrnn's primitive, so this calls the engines.
+    """
+    settings, axis = Settings("kernel", reverse, time_major, "default"), len(case.batch)
+    cell, form = case.layer, jax.tree.structure(case.layer.carry_features)
+    carry, d_carry = (form.unflatten(jax.tree.leaves(c)) for c in (case.carry, case.d_carry))
+    flags = Flags(
+        case.live if {"seq_lengths", "mask"} & set(case.flags) else None,
+        case.reset if "reset" in case.flags else None,
+    )
+    if key is not None:
+        flags = flags._replace(noise=noise.draw_noise(cell, key, case.live.shape, axis))
+    sequences = case.inputs.astype(dtype), flags, case.d_outputs.astype(dtype)
+    to = 0 if time_major else axis
+
+    @jax.jit
+    def both_passes(cell, carry, d_carry, sequences):
+        inputs, flags, d_outputs = jax.tree.map(lambda a: jnp.moveaxis(a, axis, to), sequences)
+        carry, outputs, residuals = first.forward(settings, cell, carry, inputs, flags, save=True)
+        *gradients, d_inputs = second.backward(
+            settings, cell, inputs, flags, residuals, d_carry, d_outputs, input_gradient=True
+        )
+        outputs, d_inputs = (jnp.moveaxis(array, to, axis) for array in (outputs, d_inputs))
+        return (carry, outputs, *gradients, d_inputs), residuals
+
+    with interpreting():
+        results, residuals = jax.device_get(both_passes(cell, carry, d_carry, sequences))
+    assert all(np.isfinite(array).all() for array in jax.tree.leaves(residuals))
+    for array in results[1], results[4]:
+        assert array.dtype == dtype
+        assert not array[~case.live].any()
+    return results
+
+
+@pytest.mark.parametrize(
+    ("form", "hidden", "dtype", "sizes", "options"),
+    [
+        ("lstm", 19, "float32", {"batch": (3, 4)}, {"time_major": True}),
+        ("gru", 100, "float32", {}, {"reverse": True}),  # Two warpgroups.
+        ("lstm", 128, "bfloat16", {"batch": (8,), "flags": (), "time": 3}, {}),  # No padding.
+        ("lstm", 70, "float32", {"time": 4}, {"reverse": True}),  # A cluster of two.
+        ("gru", 256, "float16", {"time": 3}, {}),  # A cluster of four.
+        (
+            "gru_before",
+            130,
+            "float32",
+            {"time": 3, "biases": ()},
+            {},
+        ),  # Two products, in a cluster.
+    ],
+    ids=str,
+)
+def test_the_kernel_matches_the_oracle_and_the_scan(form, hidden, dtype, sizes, options):
+    case = in_tf32(Case(form, hidden=hidden, **sizes))
+    got = run(case, gpu, gpu, dtype, **options)
+    assert_close(got, case.expected(reverse=options.get("reverse", False)), TOLERANCES[dtype])
+    assert_close(got, run(case, xla, xla, dtype, **options), TOLERANCES[dtype] / 2)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_each_group_of_rows_skips_its_padding_but_no_reset_in_it(reverse):
+    case = in_tf32(Case("elman", batch=(24,), time=6, hidden=3, flags=()))
+    case.flags, case.reset = ("mask", "reset"), np.zeros((24, 6), bool)
+    case.live[:8, :2] = case.live[:8, 4:] = case.live[8:16] = case.live[16:, 1:] = False
+    case.reset[[0, 1, 2, 3, 4, 8, 16, 17], [0, 1, 2, 4, 5, 3, 0, 1]] = True
+    got = run(case, gpu, gpu, reverse=reverse)
+    assert_close(got, case.expected(reverse=reverse))
+    assert_same_bits((got[0][9], got[3][9]), (case.carry[9], case.d_carry[9]))
+    spans = launch.live_spans(case.live.T, 6, 24)
+    np.testing.assert_array_equal(spans, [[2, 4], [0, 0], [0, 1]])
+
+
+def test_options_and_noise_with_either_engine_in_either_pass():
+    options = {"forget_bias": 1, "cell_clip": 0.8, "recurrent_dropout": 0.3, "zoneout": 0.2}
+    options["extra_shapes"] = {"peephole": (3, 19)}
+    case, key = in_tf32(Case("lstm", time=4, cell_options=options)), jax.random.key(0)
+    expected = run(case, xla, xla, key=key)
+    assert_close(run(case, gpu, xla, key=key), expected)
+    assert_close(run(case, xla, gpu, key=key), expected)
+
+
+def test_an_own_cell_whose_padded_units_are_nan():
+    class Normalised(jaxrnn.Cell):
+        num_gates = 2
+
+        def forward(self, weights, carry, from_x):
+            a, b = map(jnp.add, from_x, weights.dot(self.recurrent_product, carry))
+            h = jax.nn.relu(a) / jnp.sqrt(a * a + b * b)
+            return h, h
+
+    case = in_tf32(Case(Normalised, time=3))
+    assert_close(run(case, gpu, gpu), run(case, xla, xla))
+
+
+def test_every_kind_of_weight():
+    case = in_tf32(every_kind(5))
+    assert_close(run(case, gpu, gpu), case.expected(step=every_kind_step))
+
+
+def test_nan_in_a_live_input_stays_in_its_row_and_episode():
+    case = in_tf32(Case("gru", time=4, flags=()))
+    reset, settings = np.zeros((5, 4), bool), Settings("kernel", False, False, "default")
+    reset[:, 3] = True
+    forward = jax.jit(
+        lambda x: gpu.forward(settings, case.layer, case.carry, x, Flags(None, reset), save=False)
+    )
+    with interpreting():
+        clean = np.array(forward(case.inputs)[1])
+        case.inputs[2, 1, 0] = clean[2, 1:3] = np.nan
+        assert_same_bits(forward(case.inputs)[1], clean)
+
+
+@pytest.mark.parametrize(("rows", "time"), [(3, 0), (0, 4)])
+def test_no_steps_or_no_rows(rows, time):
+    case = Case("elman", batch=(rows,), time=time)
+    assert_same_bits(run(case, gpu, gpu), run(case, xla, xla))
