@@ -1,6 +1,7 @@
 import gc
 import os
 
+import hypothesis
 import jax
 
 # Much of the suite's time goes to compiling tiny programs, so XLA need not polish their machine
@@ -14,3 +15,8 @@ gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects that live on in
 # Before any array exists. The tests of sharding need several devices; the others use the first.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+
+# `--hypothesis-profile=thorough` runs tests/test_properties.py on 10,000 cases.
+hypothesis.settings.register_profile("quick", max_examples=12)
+hypothesis.settings.register_profile("thorough", max_examples=1000)
+hypothesis.settings.load_profile("quick")

@@ -8,9 +8,10 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from llvmlite import binding
 
 from jaxrnn.cells import Noise
-from jaxrnn.engines.cpu import engine, forward_loop, handler, targets, xla_structs
+from jaxrnn.engines.cpu import compiler, engine, forward_loop, handler, targets, xla_structs
 from tests.cases import Case, uses_kernel
 
 # Names that later headers changed, without moving anything.
@@ -53,6 +54,21 @@ def test_an_unknown_version_gets_the_scan(patch):
     case = Case("gru")
     assert not uses_kernel(case.scan)
     with pytest.raises(NotImplementedError, match=r"FFI version 0\.\d+ is new"):
+        case.scan(implementation="kernel")
+
+
+def test_without_executable_memory_the_scan_runs(patch):
+    def refuse():
+        raise PermissionError
+
+    patch(binding, "check_jit_execution", refuse)
+    patch(compiler, "_engine", compiler._engine.__wrapped__)
+    patch(compiler, "_addresses", {})
+    patch(engine, "_cached_loop", engine._cached_loop.__wrapped__)
+    case = Case("gru")
+    assert not uses_kernel(case.scan)
+    case.check("auto")
+    with pytest.raises(NotImplementedError, match="make memory executable"):
         case.scan(implementation="kernel")
 
 

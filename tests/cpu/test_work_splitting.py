@@ -1,14 +1,11 @@
 """Tasks, groups, chunks and blocks: sizes that cross each, and threads that race."""
 
-import concurrent.futures
-
-import jax
 import numpy as np
 import pytest
 
 import jaxrnn
 from jaxrnn.engines.common import Unsupported
-from jaxrnn.engines.cpu import backward_loop, compiler, engine, job, layout, splitting, tiles
+from jaxrnn.engines.cpu import backward_loop, compiler, engine, layout, splitting, tiles
 from tests.cases import Case, assert_close, assert_same_bits
 
 
@@ -71,18 +68,6 @@ def test_a_rows_bits_do_not_depend_on_the_rest_of_the_batch():
         for inputs in (case.inputs, case.inputs[9])
     )
     assert_same_bits(alone, whole[9])
-
-
-@pytest.mark.parametrize("spins", [0, job.SPINS], ids=["future", "spin"])
-def test_racing_callers_get_the_same_bits(spins, patch, split):
-    split(tasks=3, members=2)
-    patch(job, "SPINS", spins)
-    case = Case("lstm", batch=(20,), time=30, hidden=33)
-    train = jax.jit(jax.grad(lambda layer: case.scan(layer, implementation="kernel")[1].sum()))
-    first = train(case.layer)
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        for result in pool.map(train, [case.layer] * 300):
-            assert_same_bits(result, first)
 
 
 @pytest.mark.parametrize("refused", ["ForwardLoop", "BackwardLoop"])

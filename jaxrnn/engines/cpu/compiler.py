@@ -8,6 +8,7 @@ from typing import Any
 
 from llvmlite import binding
 
+from jaxrnn.engines.common import Unsupported
 from jaxrnn.engines.cpu.code import ENTRY
 from jaxrnn.engines.cpu.targets import Target
 
@@ -72,5 +73,9 @@ def _machine(target: Target) -> Any:
 @functools.cache
 def _engine() -> Any:
     """The one engine. Each costs megabytes, and freeing one with calls pending would crash."""
+    try:
+        binding.check_jit_execution()
+    except OSError as error:
+        raise Unsupported("the system does not let this process make memory executable") from error
     machine = binding.Target.from_default_triple().create_target_machine(jit=True)
     return binding.create_mcjit_compiler(binding.parse_assembly(""), machine)

@@ -1,0 +1,96 @@
+"""The kernel, the scan and autodiff agree on random programs, each with several sets of data."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import HealthCheck, given, note, seed, settings
+from hypothesis import strategies as st
+
+from jaxrnn import scan
+from jaxrnn.engines.cpu import backward_loop, forward_loop, layout, pointwise, splitting, targets
+from tests.cases import CELLS, IMPLEMENTATIONS, Case, assert_close
+
+DATA_SETS = 10
+
+
+def around(*boundaries):
+    return st.sampled_from(sorted({n + d for n in boundaries for d in (-1, 0, 1)} - {0}))
+
+
+WIDTHS = around(1, 4, 8, targets.PANEL, pointwise.LANES, 48, 64, 128) | st.integers(1, 140)
+ROWS = around(1, 4, 6, 12, layout.GROUP_ROWS) | st.integers(1, 20)
+STEPS = st.integers(1, 12) | around(forward_loop.CHUNK_TOKENS, backward_loop.CHUNK_TOKENS)
+RATES = st.sampled_from([0, 0.3])
+# These are smooth: at a kink, the last bit of rounding may change a gradient.
+ACTIVATIONS = st.sampled_from([jnp.tanh, jax.nn.soft_sign, jax.nn.sigmoid, jnp.sin])
+
+
+@st.composite
+def cases(draw):
+    """A `Case` that lacks its seed."""
+    form, hidden, rows = draw(st.sampled_from(list(CELLS))), draw(WIDTHS), draw(ROWS)
+    options = {"activation_fn": ACTIVATIONS, "zoneout": RATES, "recurrent_dropout": RATES}
+    if form == "lstm":
+        shapes = {"peephole": st.just((3, hidden)), "w_proj": st.tuples(st.just(hidden), WIDTHS)}
+        options["extra_shapes"] = st.fixed_dictionaries({}, optional=shapes)
+        options["forget_bias"] = st.sampled_from([0, -1])
+    return functools.partial(
+        Case,
+        form,
+        batch=draw(st.sampled_from([(rows,), (rows,), (2, -(-rows // 2)), ()])),
+        time=draw(STEPS),
+        features=draw(WIDTHS),
+        hidden=hidden,
+        flags=sorted(draw(st.sets(st.sampled_from(["seq_lengths", "mask", "reset"])))),
+        biases=draw(st.sampled_from([("b_x", "b_h"), ("b_x",), ("b_h",), ()])),
+        cell_options=draw(st.fixed_dictionaries(options)),
+    )
+
+
+@seed(0)
+@settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@given(
+    make_case=cases(),
+    dtype=st.sampled_from([jnp.float32, jnp.float32, jnp.bfloat16, jnp.float16]),
+    options=st.fixed_dictionaries(
+        dict.fromkeys(["reverse", "time_major", "drop_states", "deterministic"], st.booleans())
+        | {"checkpoint_every": st.sampled_from([None, None, None, 5])}
+    ),
+    cores=st.sampled_from([1, 2, 7]),
+)
+def test_the_engines_agree(make_case, dtype, options, cores, monkeypatch):
+    monkeypatch.setattr(splitting, "count_cores", lambda: cores)
+    monkeypatch.setattr(splitting, "WORKER_WORK", 1)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_passes(implementation, primals, cotangents, flags):
+        def run(layer, carry, inputs):
+            given = flags | options | {"initial_carry": carry, "key": jax.random.key(0)}
+            return scan(layer, inputs, implementation=implementation, **given)
+
+        results, pull_back = jax.vjp(run, *primals)
+        return results, pull_back(cotangents)
+
+    for number in range(DATA_SETS):
+        note(f"data set {number}")
+        case = make_case(seed=number)
+        axes = len(case.batch), 0 if options["time_major"] else len(case.batch)
+        inputs, d_outputs = (np.moveaxis(a, *axes) for a in (case.inputs, case.d_outputs))
+        flags = {
+            n: np.moveaxis(f, *axes) if f.dtype == bool else f for n, f in case.options.items()
+        }
+        layer = jax.tree.map(lambda w: np.asarray(w) * min(1, 1.5 / _gain(w)), case.layer)
+        operands = (
+            (layer, case.carry, inputs.astype(dtype)),
+            (case.d_carry, d_outputs.astype(dtype)),
+        )
+        expected, *others = (both_passes(name, *operands, flags) for name in IMPLEMENTATIONS)
+        for got in others:
+            assert_close(got, expected, 2e-5 if dtype == jnp.float32 else 8 * jnp.finfo(dtype).eps)
+
+
+def _gain(weight):
+    """A matrix is scaled down by this, as a chaotic cell would blow up any rounding."""
+    return float(np.linalg.norm(weight, 2)) if weight.ndim == 2 else 1
