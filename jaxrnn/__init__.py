@@ -2,6 +2,7 @@
 
 from jaxrnn import exporting, interop, ops, ragged
 from jaxrnn.cells import Cell, ElmanCell, GRUCell, LSTMCarry, LSTMCell, Product
+from jaxrnn.engines import EngineChoice, which_engines
 from jaxrnn.gradcheck import GradientReport, check_gradients
 from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack
 from jaxrnn.pytree import option
@@ -14,6 +15,7 @@ __all__ = [
     "Bidirectional",
     "Cell",
     "ElmanCell",
+    "EngineChoice",
     "GRUCell",
     "GradientReport",
     "LSTMCarry",
@@ -32,4 +34,5 @@ __all__ = [
     "ragged",
     "scan",
     "step",
+    "which_engines",
 ]

@@ -27,6 +27,7 @@ def scan(
     drop_states: bool = False,
     key: Array | None = None,
     deterministic: bool = False,
+    checkpoint_every: int | None = None,
     implementation: Implementation = "auto",
 ) -> tuple[Carry, Float[Array, "*batch time out_features"]]:
     """Runs a layer over sequences.
@@ -49,6 +50,8 @@ def scan(
         drop_states: Whether a step that is not live zeroes the carry.
         key: A random key, for a layer with dropout or zoneout.
         deterministic: Whether to turn that noise off.
+        checkpoint_every: Saves memory in training: each cell keeps one carry per this many steps,
+            and computes the steps between them again in the backward pass.
         implementation: "auto" takes the fastest that can run. "kernel" is the platform's kernel,
             or an error that says why it cannot run. "xla" is `lax.scan` with the hand-derived
             backward, and "autodiff" is `lax.scan` alone.
@@ -68,7 +71,7 @@ def scan(
     """
     check_layer("layer", layer)
     inputs = arguments.as_inputs("inputs", inputs, layer, arguments.sequence_axes(time_major))
-    settings = _settings(implementation, reverse=reverse, time_major=time_major)
+    settings = _settings(implementation, reverse, time_major, checkpoint_every)
     *batch, _ = inputs.shape
     steps = batch.pop(settings.time_axis(inputs))
 
@@ -124,7 +127,7 @@ def step(
         arguments.as_flags("mask", mask, inputs),
         arguments.as_flags("reset", reset, inputs),
         arguments.as_key(key, layer, deterministic),
-        settings=_settings(implementation, reverse=False, time_major=True),
+        settings=_settings(implementation, reverse=False, time_major=True, checkpoint_every=None),
         drop_states=checks.boolean("drop_states", drop_states),
     )
     return arguments.like_given(next_carry, carry), output
@@ -136,11 +139,16 @@ def initialize_carry(layer: Layer, frame: Float[ArrayLike, "*batch features"]) -
     return _zero_carry(layer, arguments.as_inputs("frame", frame, layer, ("*batch", "features")))
 
 
-def _settings(implementation: Implementation, *, reverse: bool, time_major: bool) -> Settings:
+def _settings(
+    implementation: Implementation, reverse: bool, time_major: bool, checkpoint_every: int | None
+) -> Settings:
+    if checkpoint_every is not None:
+        checkpoint_every = checks.positive_int("checkpoint_every", checkpoint_every)
     checks.one_of(Implementation, "implementation", implementation)
     # Engines are traced when the program is lowered, by when the caller's context has ended.
     precision = jax.config.jax_default_matmul_precision or "default"  # pyright: ignore[reportAttributeAccessIssue]
-    return Settings(implementation, checks.boolean("reverse", reverse), bool(time_major), precision)
+    reverse = checks.boolean("reverse", reverse)
+    return Settings(implementation, reverse, bool(time_major), precision, checkpoint_every)
 
 
 def _as_carry(name: str, carry: Carry | None, layer: Layer, batch: tuple[int, ...]) -> Carry | None:

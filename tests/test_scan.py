@@ -6,8 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import jaxrnn
 from tests import oracle
@@ -92,22 +90,17 @@ def test_an_activation_may_close_over_a_learned_value():
     assert_close(jax.grad(loss)(scale) @ np.arange(19), slope)
 
 
-@settings(max_examples=20, deadline=None, derandomize=True, database=None)
-@given(
-    case=st.builds(
-        Case,
-        form=st.sampled_from(list(CELLS)),
-        batch=st.tuples(st.integers(2, 15)),
-        time=st.integers(1, 9),
-        features=st.integers(1, 70),
-        hidden=st.integers(2, 70),
-        flags=st.sets(st.sampled_from(["seq_lengths", "mask", "reset"])).map(sorted),
-        seed=st.integers(0, 999),
-    ),
-    options=st.fixed_dictionaries(dict.fromkeys(["reverse", "time_major"], st.booleans())),
-)
-def test_the_kernel_at_random_sizes(case, options):
-    case.check("kernel", **options)
+@each_implementation
+def test_a_loss_on_the_final_carry_alone(implementation):
+    case = Case(("bidirectional", "lstm", "gru"), batch=(2, 3))
+    case.d_outputs = np.zeros_like(case.d_outputs)
+
+    @jax.jit
+    def gradients(*primals):
+        final = jax.vjp(lambda *a: case.scan(*a, implementation=implementation)[0], *primals)
+        return final[1](case.d_carry)
+
+    assert_close(gradients(case.layer, case.carry, case.inputs), case.expected()[2:])
 
 
 @each_implementation

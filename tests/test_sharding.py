@@ -74,6 +74,19 @@ def test_shard_map(implementation, expected):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.parametrize("implementation", ["kernel", "xla"])
+def test_a_loss_on_the_final_carry_alone(implementation):
+    def loss(layer, inputs, lengths):
+        carry, _ = jaxrnn.scan(layer, inputs, seq_lengths=lengths, implementation=implementation)
+        return jnp.cos(carry[0].h).sum()
+
+    expected, specs = jax.jit(jax.grad(loss))(*ARGS), (P(), P("data"), P("data"))
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        for train in jax.grad(loss), jax.shard_map(jax.grad(loss), in_specs=specs, out_specs=P()):
+            assert_close(jax.jit(train)(*placed(mesh, *specs)), expected)
+
+
 def test_pmap(expected):
     shards = [array.reshape(4, 4, *array.shape[1:]) for array in ARGS[1:]]
     train = jax.pmap(training(implementation="kernel"), in_axes=(None, 0, 0))

@@ -6,6 +6,8 @@ An engine is a module with two functions, on a cell whose weights have the carry
     backward(settings, cell, inputs, flags, residuals, d_carry, d_outputs, *, input_gradient)
         -> (d_cell, d_carry, d_inputs)
 
+`d_outputs` is `None` if the loss depends on the final carry alone.
+
 One engine's forward can meet another's backward, so residuals have one layout: the pytree that
 the cell saves, each array `[time, *batch, width]`, and finite at steps that are not live.
 """
@@ -30,6 +32,7 @@ class Settings(NamedTuple):
     reverse: bool
     time_major: bool
     precision: str
+    checkpoint_every: int | None = None
 
     def time_axis(self, sequence: Array) -> int:
         """The time axis of inputs or outputs, which is also that of their flags."""

@@ -11,9 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
 
 from jaxrnn.cells import Carry, Cell, usage
-from jaxrnn.engines import platforms, sharding, xla
+from jaxrnn.engines import checkpointing, platforms, sharding, xla
+from jaxrnn.engines.choices import ASKED_FOR, EngineChoice
 from jaxrnn.engines.common import Flags, Settings, Unsupported, carry_dtype, is_small
 from jaxrnn.engines.primitive import BatchAxes, Op
 
@@ -27,18 +29,26 @@ def run(
     """Returns the final carry and the outputs."""
     cell, carry = jax.tree.map(lambda array: array.astype(carry_dtype(inputs)), (cell, carry))
     operands = sharding.split_by_rows(cell, carry, inputs, flags, settings.time_axis(inputs))
-    operands = sharding.vary_together(operands)
+    cell, *rest = sharding.vary_together(operands)
+    whole = settings._replace(checkpoint_every=None)
+    return checkpointing.in_pieces(functools.partial(_choose, whole, cell), settings, *rest)
+
+
+def _choose(settings: Settings, cell: Cell, *rest: Any) -> tuple[Carry, Array]:
+    """Leaves to autodiff what the primitive cannot carry. The rest is chosen at lowering."""
     attributes = usage.inspect(cell).attributes
-    if settings.implementation != "autodiff":
-        if large := [name for name in attributes if not is_small(getattr(cell, name), cell)]:
-            reason = f"`forward` reads the matrix `{large[0]}` without `weights.dot`"
-        elif _forward(settings, save=False).hides_operands(*operands):
-            reason = "the cell's math closes over a traced value"
-        else:
-            return _run(settings, *operands)
-        if settings.implementation == "kernel":
-            raise Unsupported(reason).for_caller()
-    return xla.forward(settings, *operands, save=False)[:2]
+    if settings.implementation == "autodiff":
+        reason = ASKED_FOR
+    elif large := [name for name in attributes if not is_small(getattr(cell, name), cell)]:
+        reason = f"`forward` reads the matrix `{large[0]}` without `weights.dot`"
+    elif _forward(settings, save=False).hides_operands(cell, *rest):
+        reason = "the cell's math closes over a traced value"
+    else:
+        return _run(settings, cell, *rest)
+    if settings.implementation == "kernel":
+        raise Unsupported(reason).for_caller()
+    choice = EngineChoice(type(cell).__name__, "forward", "autodiff", reason)
+    return choice.mark(xla.forward)(settings, cell, *rest, save=False)[:2]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -85,12 +95,18 @@ def _tangent(settings: Settings, input_gradient: bool) -> Op:
 
         return jax.jvp(forward, (cell, carry, inputs if input_gradient else None), dots)[1]
 
-    def transpose(args: Any, cotangents: tuple[Carry, Array]) -> Any:
+    def transpose(args: Any, cotangents: tuple[Carry, Any]) -> Any:
         cell, _, inputs, flags, residuals, *_ = args
-        return backward(cell, inputs, flags, residuals, *cotangents)
+        d_carry = jax.tree.map(ad.instantiate_zeros, cotangents[0], is_leaf=_is_zero)
+        d_outputs = None if _is_zero(cotangents[1]) else cotangents[1]
+        return backward(cell, inputs, flags, residuals, d_carry, d_outputs)
 
     in_axes = (*_forward(settings, save=True).in_axes, _RESIDUALS, *linear_axes)
     return Op("tangent", tangent, in_axes, (_CARRY, sequence), transpose=transpose)
+
+
+def _is_zero(cotangent: Any) -> bool:
+    return isinstance(cotangent, ad.Zero)
 
 
 def _op(

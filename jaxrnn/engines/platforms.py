@@ -20,9 +20,11 @@ def lowering(name: str, settings: Settings, options: dict[str, bool], platform: 
     scan = functools.partial(getattr(xla, name), settings, **options)
     if platform != "cpu":
         scan = functools.partial(scan, arrangement=accelerator.ARRANGEMENT)
-    # "auto" takes only a kernel that has been checked and timed on real hardware.
-    choices = ("auto", "kernel") if platform == "cpu" else ("kernel",)
-    return Lowering(scan, kernel if settings.implementation in choices else None)
+    if settings.implementation == "xla":
+        return Lowering(scan)
+    if settings.implementation == "auto" and platform == "cuda":
+        return Lowering(scan, reason='"auto" takes no kernel that has yet to run on real hardware')
+    return Lowering(scan, kernel)
 
 
 def _kernel_engine(platform: str) -> ModuleType:

@@ -19,6 +19,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
 from jaxrnn.engines import sharding
+from jaxrnn.engines.choices import ASKED_FOR, EngineChoice
 from jaxrnn.engines.common import Unsupported
 
 BatchAxes = tuple[int | None, ...]
@@ -31,15 +32,17 @@ class Lowering(NamedTuple):
     Attributes:
         scan: In plain JAX, arranged for this platform.
         kernel: For one device. It may raise `Unsupported`.
+        reason: Why there is no kernel, if there is none.
     """
 
     scan: Callable[..., Any]
     kernel: Callable[..., Any] | None = None
+    reason: str = ASKED_FOR
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Op:
-    """A function of pytrees whose rows are independent.
+    """A function of a cell and other pytrees, whose rows are independent.
 
     Attributes:
         name: What a jaxpr shows.
@@ -49,7 +52,8 @@ class Op:
         lowerings: Takes the name of a platform. Without it, all of them run `scan`.
         insist: Whether it is an error for no kernel to run.
         transpose: For an op that is linear in its last arguments: takes the other arguments and
-            the cotangents of the results, and returns the cotangents of the last arguments.
+            the cotangents of the results, and returns the cotangents of the last arguments. The
+            cotangent of a result that nothing uses is an `ad.Zero`.
     """
 
     name: str
@@ -71,7 +75,9 @@ class Op:
         return _trace(self, tree, *map(jax.typeof, leaves)).closes_over_tracers
 
     def lowering(self, platform: str) -> Lowering:
-        return self.lowerings(platform) if self.lowerings else Lowering(self.scan)
+        if self.lowerings is None:
+            return Lowering(self.scan, reason="no kernel does this work")
+        return self.lowerings(platform)
 
     def __repr__(self) -> str:
         return self.name
@@ -113,7 +119,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, op: Op, tree: PyT
 def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Op, tree: PyTreeDef) -> list[Any]:
     assert op.transpose is not None
     types = [leaf.aval if ad.is_undefined_primal(leaf) else jax.typeof(leaf) for leaf in leaves]
-    d_results = _trace(op, tree, *types).tree.unflatten(map(ad.instantiate_zeros, cotangents))
+    d_results = _trace(op, tree, *types).tree.unflatten(cotangents)
     known = [None if ad.is_undefined_primal(leaf) else leaf for leaf in leaves]
     d_linear = jax.tree.leaves(op.transpose(tree.unflatten(known), d_results))
     d_leaves = [None] * (len(leaves) - len(d_linear)) + d_linear
@@ -159,9 +165,9 @@ def _stacked(op: Op) -> Op:
         return tuple(None if axis is None else axis + 1 for axis in axes)
 
     def lowerings(platform: str) -> Lowering:
-        scan, kernel = op.lowering(platform)
+        scan, kernel, reason = op.lowering(platform)
         looped = kernel and (lambda *args: lax.map(lambda one: kernel(*one), args))
-        return Lowering(jax.vmap(scan), looped)
+        return Lowering(jax.vmap(scan), looped, reason)
 
     return dataclasses.replace(
         op,
@@ -177,17 +183,24 @@ def _stacked(op: Op) -> Op:
 
 
 def _lower(context: Any, *operands: Any, op: Op, tree: PyTreeDef, platform: str) -> Any:
-    scan, kernel = op.lowering(platform)
+    scan, kernel, reason = op.lowering(platform)
+    cell = type(tree.unflatten(operands)[0]).__name__
+
+    def lower(function: Callable[..., Any], context: Any, engine: Any, reason: str = "") -> Any:
+        marked = EngineChoice(cell, op.name, engine, reason).mark(function)
+        return mlir.lower_fun(marked)(context, *operands)
+
     if kernel is not None:
         try:
             local = _on_each_device(context, _flat(kernel, tree))
             # Under `shard_map`, types say which axes they vary over, and Pallas trips over that.
             types = [aval.update(manual_axis_type=ManualAxisType()) for aval in context.avals_in]
-            return mlir.lower_fun(local)(context.replace(avals_in=types), *operands)
-        except Unsupported as reason:
+            return lower(local, context.replace(avals_in=types), "kernel")
+        except Unsupported as unsupported:
             if op.insist:
-                raise reason.for_caller() from None
-    return mlir.lower_fun(_flat(scan, tree))(context, *operands)
+                raise unsupported.for_caller() from None
+            reason = str(unsupported)
+    return lower(_flat(scan, tree), context, "xla", reason)
 
 
 def _on_each_device(context: Any, kernel: Callable[..., list[Array]]) -> Callable[..., list[Array]]:

@@ -73,7 +73,7 @@ def backward(
     flags: Flags,
     residuals: Any,
     d_carry: Carry,
-    d_outputs: Array,
+    d_outputs: Array | None,
     *,
     input_gradient: bool,
     arrangement: Arrangement = _PLAIN,
@@ -88,8 +88,10 @@ def backward(
     used: list[Product] = []
     names: list[str] = []  # Both are filled when `retreat` is traced.
 
-    def retreat(d_carry: Carry, saved: tuple[Any, Array], flags: Flags) -> tuple[Carry, Any]:
+    def retreat(d_carry: Carry, saved: tuple[Any, Any], flags: Flags) -> tuple[Carry, Any]:
         residuals, d_output = saved
+        if d_output is None:
+            d_output = jnp.zeros_like(jax.tree.leaves(d_carry)[0], shape=cell.out_features)
         weights = _RowWeights(products, flags.live)
         d_carry, d_from_x = step.backward(cell, weights, flags.noise, residuals, d_carry, d_output)
         used[:] = [product for product, _, _ in weights.pulled_back]
@@ -102,7 +104,7 @@ def backward(
         stacked = jnp.concatenate(d_from_x), terms, [d_weight for _, d_weight in weights.gradients]
         return d_carry, where(flags.live, stacked)
 
-    d_outputs = where(flags.live, d_outputs).astype(carry_dtype(inputs))
+    d_outputs = jax.tree.map(lambda d: where(flags.live, d).astype(carry_dtype(inputs)), d_outputs)
     d_carry, (d_from_x, terms, d_attributes) = _walk(
         retreat, d_carry, (residuals, d_outputs), flags, arrangement, down=not settings.reverse
     )

@@ -20,6 +20,7 @@ class _Sequence(LayerModule):
     return_carry: bool = False
     reverse: bool = False
     keep_order: bool = True
+    checkpoint_every: int | None = None
 
     @linen.compact
     def __call__(
@@ -55,6 +56,7 @@ class _Sequence(LayerModule):
             mask=mask,
             reset=reset,
             deterministic=deterministic,
+            checkpoint_every=self.checkpoint_every,
         )
 
 

@@ -26,6 +26,7 @@ class Recurrent(LayerModule):
         reverse: Whether to read from the end.
         keep_order: Whether outputs then stay in input order. Flax's default is that they do not.
         deterministic: Whether to turn noise off. `.train()` and `.eval()` set it.
+        checkpoint_every: As for `jaxrnn.scan`.
         implementation: As for `jaxrnn.scan`.
         rngs: Noise is drawn from its `dropout` stream.
     """
@@ -40,6 +41,7 @@ class Recurrent(LayerModule):
         reverse: bool = False,
         keep_order: bool = True,
         deterministic: bool = False,
+        checkpoint_every: int | None = None,
         implementation: Implementation = "auto",
         rngs: nnx.Rngs | None = None,
     ) -> None:
@@ -52,6 +54,7 @@ class Recurrent(LayerModule):
         )
         self.time_major, self.return_carry = time_major, return_carry
         self.reverse, self.keep_order = reverse, keep_order
+        self.checkpoint_every = checkpoint_every
 
     def __call__(
         self,
@@ -83,6 +86,7 @@ class Recurrent(LayerModule):
             mask=mask,
             reset=reset,
             deterministic=deterministic,
+            checkpoint_every=self.checkpoint_every,
         )
 
 

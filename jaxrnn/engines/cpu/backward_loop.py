@@ -46,6 +46,7 @@ class BackwardLoop:
 
     Attributes:
         kernel: From `Operands` to `Results`, which hold `d_inputs` only with `input_gradient`.
+            Without `outputs_used`, `d_outputs` is one line that serves for all steps.
         products: Gives `Operands.weights`.
         trace: Gives `Operands.shared`.
     """
@@ -58,6 +59,7 @@ class BackwardLoop:
         dtype: str,
         time_major: bool,
         input_gradient: bool,
+        outputs_used: bool = True,
     ) -> None:
         step = graph.backward_step(cell, noise_widths, OPERATIONS)
         self.trace = trace = step.trace
@@ -66,7 +68,9 @@ class BackwardLoop:
         chunk = CHUNK_TOKENS if weights.total < LONG_FROM_WEIGHTS else LONG_CHUNK_TOKENS
         planner = Planner(step.d_next_carry, step.noise, trace.shared)
         residuals = jax.tree.map(lambda node: planner.read(Per.RESIDUAL, node), step.residuals)
-        d_outputs = planner.read(Per.FRAME, step.d_output, dtype=dtype)
+        d_outputs = planner.read(
+            Per.FRAME if outputs_used else Per.CALL, step.d_output, dtype=dtype
+        )
 
         def totals(product: Product, values: Table, cotangents: Table) -> ProductGradient:
             bias = Total(None, cotangents) if product.has_bias(cell) else None

@@ -52,13 +52,15 @@ def backward(
     flags: Flags,
     residuals: Any,
     d_carry: Carry,
-    d_outputs: Array,
+    d_outputs: Array | None,
     *,
     input_gradient: bool,
 ) -> tuple[Cell, Carry, Array | None]:
     """As `xla.backward`."""
     batch = _Batch(settings, cell, inputs, backward=True)
-    loop: BackwardLoop = _generate(BackwardLoop, settings, cell, inputs, flags, input_gradient)
+    variant = input_gradient, d_outputs is not None
+    loop: BackwardLoop = _generate(BackwardLoop, settings, cell, inputs, flags, *variant)
+    zeros = jnp.zeros(cell.out_features, inputs.dtype)
     operands = backward_loop.Operands(
         batch.route(flags, down=not settings.reverse),
         loop.products.parameters(cell),
@@ -67,7 +69,7 @@ def backward(
         batch.merge(d_carry, 0),
         batch.merge(inputs, batch.axis),
         batch.merge(residuals, 1),
-        batch.merge(d_outputs, batch.axis),
+        zeros if d_outputs is None else batch.merge(d_outputs, batch.axis),
     )
     results = loop.kernel(operands, batch.sizes)
     return (
@@ -83,11 +85,11 @@ def _generate(
     cell: Cell,
     inputs: Array,
     flags: Flags,
-    variant: bool,
+    *variant: bool,
 ) -> Any:
     types = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype), cell)
     leaves, form = jax.tree.flatten((types, jax.tree.map(lambda m: m.shape[-1], flags.noise)))
-    options = targets.host(), inputs.dtype.name, settings.time_major, variant
+    options = targets.host(), inputs.dtype.name, settings.time_major, *variant
     return _cached_loop(loop, form, tuple(leaves), *options)
 
 

@@ -59,7 +59,7 @@ def backward(
     flags: Flags,
     residuals: Any,
     d_carry: Carry,
-    d_outputs: Array,
+    d_outputs: Array | None,
     *,
     input_gradient: bool,
 ) -> tuple[Cell, Carry, Array | None]:
@@ -68,6 +68,8 @@ def backward(
         operands = inputs, flags, residuals, d_carry, d_outputs
         return xla.backward(settings, cell, *operands, input_gradient=input_gradient)
     call = _Call(settings, cell, inputs, flags)
+    if d_outputs is None:
+        d_outputs = jnp.zeros((*inputs.shape[:-1], cell.out_features), inputs.dtype)
     step = graph.backward_step(cell, call.noise_widths, OPERATIONS)
     reads = _one_each(
         (step.residuals, step.d_output, step.noise),

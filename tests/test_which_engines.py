@@ -1,0 +1,71 @@
+"""A user can ask which engine a call gets, and why."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxrnn
+from jaxrnn import EngineChoice, GRUCell, scan, which_engines
+from tests.cases import Case, assert_refused, uses_kernel
+
+CASE = Case("gru", batch=(4,), flags=())
+GRU, X = CASE.layer, CASE.inputs
+
+
+def test_each_pass_of_each_cell_is_listed_however_often_we_ask():
+    layer = jaxrnn.Stack([GRU, jaxrnn.ElmanCell(GRU.w_h, np.eye(57), activation_fn=jax.nn.softmax)])
+    train = jax.jit(jax.grad(lambda layer, inputs: scan(layer, inputs)[1].sum()))
+    choices = which_engines(train, layer, jax.ShapeDtypeStruct(X.shape, X.dtype))
+    assert sorted(choice[:3] for choice in choices) == [
+        ("ElmanCell", "backward", "xla"),
+        ("ElmanCell", "forward", "xla"),
+        ("GRUCell", "backward", "kernel"),
+        ("GRUCell", "forward", "kernel"),
+    ]
+    assert all(("reduce_" in c.reason) == (c.engine == "xla") for c in choices)
+    assert which_engines(train, layer, X) == choices
+
+
+@pytest.mark.parametrize("implementation", ["xla", "autodiff"])
+def test_an_engine_that_was_asked_for(implementation):
+    assert which_engines(scan, GRU, X, implementation=implementation) == [
+        EngineChoice("GRUCell", "forward", implementation, "the call asks for this implementation")
+    ]
+
+
+def test_it_agrees_with_the_program():
+    assert which_engines(scan, GRU, X) == [("GRUCell", "forward", "kernel", "")]
+    assert uses_kernel(scan, GRU, X)
+    with jax.enable_x64():
+        (choice,) = which_engines(scan, GRU, np.float64(X))
+        assert not uses_kernel(scan, GRU, np.float64(X))
+    assert choice.engine == "xla"
+    assert "not float64" in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "engine", "words"),
+    [(AxisType.Auto, "xla", "Auto mesh axes"), (AxisType.Explicit, "kernel", "")],
+)
+def test_it_sees_the_sharding(axis_type, engine, words):
+    sharding = NamedSharding(jax.make_mesh((4,), ("data",), (axis_type,)), P("data"))
+    (choice,) = which_engines(scan, GRU, jax.device_put(X, sharding))
+    assert choice.engine == engine
+    assert words in choice.reason
+
+
+def test_a_choice_made_while_tracing_and_a_name_beyond_ascii():
+    cell = functools.partial(type("Zelleß", (GRUCell,), {}), GRU.w_x, GRU.w_h)
+    choices = which_engines(lambda s: scan(cell(activation_fn=lambda a: s * a), X), jnp.float32(2))
+    assert choices == [
+        ("Zelleß", "forward", "autodiff", "the cell's math closes over a traced value")
+    ]
+
+
+def test_a_layer_in_place_of_the_function():
+    assert_refused(lambda: which_engines(GRU, X), TypeError, r"which_engines\(jaxrnn.scan, layer")
