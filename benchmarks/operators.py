@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from benchmarks.timing import Call, best_times, jitted, print_heading, print_row, training
+from benchmarks.timing import Call, Run, best_times, jitted, print_heading, print_row, training
 from examples import verify_gradients
 from jaxrnn import ragged
 
@@ -31,16 +31,16 @@ def speedups(
     return f"{times[2] / times[0]:.2f} / {times[3] / times[1]:.2f}"
 
 
-def print_operators(rounds: int) -> None:
+def print_operators(run: Run) -> None:
     title = "speed-up over the equations in plain JAX, forward / training"
-    print_heading(title, ["batch, features, hidden"], (str(size)[1:-1] for size in SIZES))
-    tables = [verify_gradients.operators(*size) for size in SIZES]
+    print_heading(title, ["batch, features, hidden"], (str(size)[1:-1] for size in run.some(SIZES)))
+    tables = [verify_gradients.operators(*size) for size in run.some(SIZES)]
     for name in tables[0]:
         figures = []
         for operator in (table[name] for table in tables):
             operands = operator.draw(np.random.default_rng(0))
             pair = [lambda named, f=f: tuple(jax.tree.leaves(f(**named))) for f in operator[:2]]
-            figures.append(speedups(*pair, (operands,), rounds=rounds))
+            figures.append(speedups(*pair, (operands,), rounds=run.rounds))
         print_row(f"`{name}`", *figures)
 
 
@@ -92,12 +92,14 @@ def ragged_work(count: int, time: int, width: int) -> Iterator[tuple[Any, ...]]:
         )
 
 
-def print_ragged_helpers(rounds: int) -> None:
+def print_ragged_helpers(run: Run) -> None:
     title = "speed-up over plain JAX, forward / training"
-    print_heading(title, ["sequences, longest, width"], (str(s)[1:-1] for s in RAGGED_SIZES))
-    for row in zip(*(ragged_work(*size) for size in RAGGED_SIZES), strict=True):
+    print_heading(
+        title, ["sequences, longest, width"], (str(s)[1:-1] for s in run.some(RAGGED_SIZES))
+    )
+    for row in zip(*(ragged_work(*size) for size in run.some(RAGGED_SIZES)), strict=True):
         figures = [
-            speedups(ours, plain, (frames,), where, rounds=rounds)
+            speedups(ours, plain, (frames,), where, rounds=run.rounds)
             for _, ours, plain, frames, where in row
         ]
         print_row(row[0][0], *figures)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
-from benchmarks.timing import best_times, jitted, print_heading, print_row, training
+from benchmarks.timing import Run, best_times, jitted, print_heading, print_row, training
 from benchmarks.work import Shape
 from examples.own_cells import ExponentialLSTM, LayerNormLSTM
 
@@ -46,19 +46,19 @@ def outputs(cell: jaxrnn.Cell, inputs: jax.Array, key: jax.Array) -> jax.Array:
     return jaxrnn.scan(cell, inputs, key=key)[1]
 
 
-def print_table(rounds: int) -> None:
+def print_table(run: Run) -> None:
     title = "time as a multiple of a plain LSTM's, forward / training"
-    print_heading(title, ["batch, time, features, hidden"], map(str, SHAPES))
+    print_heading(title, ["batch, time, features, hidden"], map(str, run.some(SHAPES)))
     key = jax.random.key(0)
     for name, make in CELLS.items():
         figures = []
-        for batch, time, features, hidden in SHAPES:
+        for batch, time, features, hidden in run.some(SHAPES):
             inputs, calls = jax.random.normal(key, (batch, time, features)), []
             for cell in make(key, features, hidden), lstm()(key, features, hidden):
                 calls += [
                     jitted(outputs, cell, inputs, key),
                     training(outputs, (cell, inputs), key),
                 ]
-            times = list(best_times(enumerate(calls), rounds).values())
+            times = list(best_times(enumerate(calls), run.rounds).values())
             figures.append(f"{times[0] / times[2]:.2f} / {times[1] / times[3]:.2f}")
         print_row(name, *figures)

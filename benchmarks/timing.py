@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,18 @@ PAUSE = 0.1  # Seconds. A library's idle threads spin for a while, and would slo
 TURN = 0.1  # Seconds for which a library runs in each round.
 
 Call = Callable[[], Any]
+Size = TypeVar("Size")
+
+
+class Run(NamedTuple):
+    """How thoroughly to measure."""
+
+    rounds: int
+    smoke: bool
+
+    def some(self, sizes: Sequence[Size]) -> Sequence[Size]:
+        """All of the sizes or, only to show that the code runs, the first."""
+        return sizes[:1] if self.smoke else sizes
 
 
 def time_turn(run: Call) -> float:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxrnn
-from benchmarks.timing import Call, best_times, jitted, print_heading, print_row
+from benchmarks.timing import Call, Run, best_times, jitted, print_heading, print_row
 from benchmarks.work import Shape
 
 SHAPES = [Shape(4, 50, 10, 20), Shape(32, 100, 39, 100), Shape(100, 20, 50, 250)]
@@ -44,19 +44,19 @@ def inputs_of(shape: Shape) -> jax.Array:
     return jax.random.normal(KEY, shape[:3])
 
 
-def print_table(rounds: int) -> None:
+def print_table(run: Run) -> None:
     def grad_of_vmap(name: str, shape: Shape) -> str:
         (init, loss), _ = models(name, shape)
         mapped = jax.grad(lambda *args: jax.vmap(loss, (None, 0))(*args).sum())
         calls = (jitted(f, init(KEY), inputs_of(shape)) for f in (mapped, jax.grad(loss)))
-        return speedup(*calls, rounds)
+        return speedup(*calls, run.rounds)
 
     def per_example(name: str, shape: Shape) -> str:
         calls = (
             jitted(jax.vmap(jax.grad(loss), (None, 0)), init(KEY), inputs_of(shape))
             for init, loss in models(name, shape)
         )
-        return speedup(*calls, rounds)
+        return speedup(*calls, run.rounds)
 
     def ensemble(name: str, members: int, shape: Shape) -> str:
         keys = jax.random.split(KEY, members)
@@ -64,15 +64,19 @@ def print_table(rounds: int) -> None:
             jitted(jax.vmap(jax.grad(loss), (0, None)), jax.vmap(init)(keys), inputs_of(shape))
             for init, loss in models(name, shape)
         )
-        return speedup(*calls, rounds)
+        return speedup(*calls, run.rounds)
 
-    print_heading("speed-up in training", ["batch, time, features, hidden"], map(str, SHAPES))
+    print_heading(
+        "speed-up in training", ["batch, time, features, hidden"], map(str, run.some(SHAPES))
+    )
     for name in CELLS:
-        figures = [grad_of_vmap(name, shape) for shape in SHAPES]
+        figures = [grad_of_vmap(name, shape) for shape in run.some(SHAPES)]
         print_row(f"{name}, `grad(vmap)` over the batched call", *figures)
-        figures = [per_example(name, shape) for shape in SHAPES]
+        figures = [per_example(name, shape) for shape in run.some(SHAPES)]
         print_row(f"{name}, per-example gradients over Flax's", *figures)
-    sizes = (f"{members} × ({shape})" for members, shape in ENSEMBLES)
+    sizes = (f"{members} × ({shape})" for members, shape in run.some(ENSEMBLES))
     print_heading("speed-up in training", ["members × shape"], sizes)
     for name in CELLS:
-        print_row(f"{name}, an ensemble over Flax's", *(ensemble(name, *e) for e in ENSEMBLES))
+        print_row(
+            f"{name}, an ensemble over Flax's", *(ensemble(name, *e) for e in run.some(ENSEMBLES))
+        )

@@ -32,12 +32,12 @@ SHAPES = [
 
 
 def random_shapes(count: int, seed: int) -> list[Shape]:
-    """Shapes that nobody has tuned for, log-uniform, up to a billion multiply-adds a gate."""
+    """Shapes that nobody has tuned for, log-uniform, up to 2e9 multiply-adds a gate."""
     rng, shapes = np.random.default_rng(seed), []
     while len(shapes) < count:
-        sizes = np.exp(rng.uniform(np.log([1, 10, 8, 8]), np.log([256, 1000, 512, 512])))
+        sizes = np.exp(rng.uniform(np.log([1, 10, 8, 8]), np.log([256, 4000, 1024, 1024])))
         shape = Shape(*map(round, sizes))
-        if shape.batch * shape.time * shape.hidden * (shape.features + shape.hidden) < 1e9:
+        if shape.batch * shape.time * shape.hidden * (shape.features + shape.hidden) < 2e9:
             shapes.append(shape)
     return shapes
 
