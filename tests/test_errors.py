@@ -138,6 +138,7 @@ TYPE_ERRORS = [
     (lambda: init(recurrent_kernel_init=jax.nn.initializers.orthogonal), "`recurrent_.*Call it"),
     (lambda: init(bias_init=jax.nn.initializers.orthogonal()), r"`bias_init` .* shape \(12,\)"),
     (lambda: init(param_dtype="bf16"), "`param_dtype` must be floating.* got 'bf16'"),
+    (lambda: init(param_dtype=KEY), "`param_dtype` must be floating.* got a random key"),
     (lambda: init(param_dtype=None), "`param_dtype` must be floating.* got None"),
     (lambda: GRUCell.init(KEY, np.array([3, 4]), 4), "`in_features` must be an integer"),
     (lambda: Stack(None), "`layers` must be a list of layers, got None"),

@@ -97,7 +97,7 @@ def check_known_options(owner: str, given: Iterable[str], known: Collection[str]
 
 def check_floating_dtype(name: str, dtype: Any) -> None:
     try:
-        floating = dtype is not None and jnp.issubdtype(dtype, jnp.floating)
+        floating = not isinstance(dtype, Array | None) and jnp.issubdtype(dtype, jnp.floating)
     except TypeError:
         floating = False
     if not floating:

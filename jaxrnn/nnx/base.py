@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -101,7 +101,7 @@ def draw_layer(
 ) -> Layer:
     """A fresh layer whose weights are parameters, with their metadata."""
     metadata = {
-        name: options.pop(name.replace("_init", "_metadata"), {})
+        name: _pop_metadata(options, name.replace("_init", "_metadata"))
         for name in dict.fromkeys(weights.INITIALISERS.values())
     }
 
@@ -113,6 +113,15 @@ def draw_layer(
         cell_type, key, in_features, hidden_features, _unbox, options, **form
     )
     return jax.tree.map_with_path(as_param, layer)
+
+
+def _pop_metadata(options: dict[str, Any], name: str) -> Mapping[str, Any]:
+    if not isinstance(metadata := options.pop(name, {}), Mapping):
+        raise TypeError(
+            f"`{name}` must be a dict of arguments for `nnx.Param`, got {checks.show(metadata)}. "
+            "For names of mesh axes alone, wrap the initialiser in `nnx.with_partitioning`."
+        )
+    return metadata
 
 
 def _unbox(value: Any) -> tuple[Array, weights.Box]:

@@ -31,6 +31,7 @@ VALUE_ERRORS = [
     (lambda: jaxrnn.l2_penalty(jaxrnn.linen.GRU(4)), "`params` must be a pytree that holds"),
 ]
 TYPE_ERRORS = [
+    (lambda: gru(kernel_metadata=(None, "model")), "`kernel_metadata` must be a dict"),
     (lambda: gru(dtype=int), "`dtype` must be floating"),
     (lambda: gru(dtype=jnp.float32)(X.astype(int)), "Embed token ids"),
     (lambda: gru(rngs=KEY), "`rngs` must be an `nnx.Rngs`, got a random key"),
