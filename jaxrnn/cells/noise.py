@@ -111,9 +111,9 @@ def zoneout_forward(cell: Cell, noise: Noise, old: Carry, new: Carry) -> Carry:
 def zoneout_backward(cell: Cell, noise: Noise, d_zoned: Carry) -> tuple[Carry, Carry]:
     """Returns the cotangents of the old and the new carry. Zoneout is linear in each."""
     zeros = jax.tree.map(jnp.zeros_like, d_zoned)
-    return zoneout_forward(cell, noise, d_zoned, zeros), zoneout_forward(
-        cell, noise, zeros, d_zoned
-    )
+    d_old = zoneout_forward(cell, noise, d_zoned, zeros)
+    d_new = zoneout_forward(cell, noise, zeros, d_zoned)
+    return d_old, d_new
 
 
 def _like_carry(cell: Cell, noise: Noise) -> tuple[Carry, Carry]:

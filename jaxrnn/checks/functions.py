@@ -41,7 +41,7 @@ def draw(
     except Exception as error:
         raise TypeError(f"{wanted}, but for shape {shape} it raised: {_gist(error)}") from error
     if getattr(array, "shape", None) != shape:
-        fix = "Call it first, as in `jax.nn.initializers.orthogonal()`." * callable(array)
+        fix = "Call it first, as in `jax.nn.initializers.orthogonal()`." if callable(array) else ""
         raise TypeError(f"{wanted}, but for shape {shape} it gave {describe(array)}. {fix}".strip())
     return array
 

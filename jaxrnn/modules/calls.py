@@ -32,12 +32,8 @@ def run_sequence(
     for name in ("return_carry", "time_major", "reverse", "keep_order"):
         given[name] = _switch(module, name, given[name])
     return_carry, keep_order = given.pop("return_carry"), given.pop("keep_order")
-    inputs = arguments.as_inputs(
-        "inputs", inputs, layer, arguments.sequence_axes(given["time_major"])
-    )
-    carry, outputs = scan(
-        layer, _cast(module, layer, inputs), **_options(module, layer, next_key, given)
-    )
+    inputs = _as_inputs(module, layer, inputs, arguments.sequence_axes(given["time_major"]))
+    carry, outputs = scan(layer, inputs, **_options(module, layer, next_key, given))
     if given["reverse"] and not keep_order:
         outputs = _in_reading_order(outputs, given["seq_lengths"], given["time_major"])
     return (carry, outputs) if return_carry else outputs
@@ -52,9 +48,7 @@ def run_step(
     **given: Any,
 ) -> tuple[Carry, Array]:
     """`step`, with the carry returned in the type that it came in, as Flax's `RNN` needs."""
-    frame = _cast(
-        module, layer, arguments.as_inputs("inputs", frame, layer, ("*batch", "features"))
-    )
+    frame = _as_inputs(module, layer, frame, ("*batch", "features"))
     stepped, output = step(layer, carry, frame, **_options(module, layer, next_key, given))
     return stepped if carry is None else jax.tree.map(_as_given, stepped, carry), output
 
@@ -113,7 +107,9 @@ def _param_dtype(layer: Layer) -> Any:
     return jnp.result_type(*(weight.dtype for weight in jax.tree.leaves(layer)))
 
 
-def _cast(module: Module, layer: Layer, inputs: Array) -> Array:
+def _as_inputs(module: Module, layer: Layer, value: Any, axes: tuple[str, ...]) -> Array:
+    """Checks the inputs, and casts them to the module's dtype."""
+    inputs = arguments.as_inputs("inputs", value, layer, axes)
     if module.dtype is None:
         return inputs.astype(jnp.promote_types(inputs.dtype, _param_dtype(layer)))
     checks.check_floating_dtype("dtype", module.dtype)

@@ -80,7 +80,7 @@ class RecurrentCell(LayerModule, nnx.RNNCellBase):
         return 1
 
 
-class RNNCell(RecurrentCell):
+class _FreshCell(RecurrentCell):
     """What `GRUCell`, `LSTMCell` and `ElmanCell` share."""
 
     _cell_type: ClassVar[type[cells.Cell]]
@@ -102,7 +102,7 @@ class RNNCell(RecurrentCell):
         self.hidden_features = hidden_features
 
 
-class GRUCell(RNNCell):
+class GRUCell(_FreshCell):
     """`jaxrnn.GRUCell`, with Flax's cell protocol.
 
     Examples:
@@ -114,13 +114,13 @@ class GRUCell(RNNCell):
     _cell_type = cells.GRUCell
 
 
-class LSTMCell(RNNCell):
+class LSTMCell(_FreshCell):
     """`jaxrnn.LSTMCell`, with Flax's cell protocol."""
 
     _cell_type = cells.LSTMCell
 
 
-class ElmanCell(RNNCell):
+class ElmanCell(_FreshCell):
     """`jaxrnn.ElmanCell`, with Flax's cell protocol."""
 
     _cell_type = cells.ElmanCell

@@ -90,7 +90,7 @@ class Recurrent(LayerModule):
         )
 
 
-class RNN(Recurrent):
+class _Stacked(Recurrent):
     """What `GRU`, `LSTM` and `Elman` share."""
 
     _cell_type: ClassVar[type[cells.Cell]]
@@ -126,7 +126,7 @@ class RNN(Recurrent):
         self.hidden_features = hidden_features
 
 
-class GRU(RNN):
+class GRU(_Stacked):
     """Layers of `jaxrnn.GRUCell`, called like Flax's `RNN`.
 
     Examples:
@@ -139,13 +139,13 @@ class GRU(RNN):
     _cell_type = cells.GRUCell
 
 
-class LSTM(RNN):
+class LSTM(_Stacked):
     """Layers of `jaxrnn.LSTMCell`, called like Flax's `RNN`."""
 
     _cell_type = cells.LSTMCell
 
 
-class Elman(RNN):
+class Elman(_Stacked):
     """Layers of `jaxrnn.ElmanCell`, called like Flax's `RNN`."""
 
     _cell_type = cells.ElmanCell

@@ -44,7 +44,7 @@ def singa_gru_step(
     """
     check = Operands("src", src)
     if context is None:
-        hidden, *_ = *checks.as_floats("w_z_hh", w_z_hh).shape, 1
+        hidden = len(jnp.atleast_1d(checks.as_floats("w_z_hh", w_z_hh)))
     else:
         context = check.state("context", context)
         hidden = context.shape[-1]

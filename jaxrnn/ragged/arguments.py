@@ -10,7 +10,7 @@ from jax import Array
 from jaxrnn import checks
 from jaxrnn.checks import Numbers
 
-MOST = int(np.iinfo(np.int32).max)
+INT32_MAX = int(np.iinfo(np.int32).max)
 
 
 def as_values(name: str, value: Any, axes: tuple[str, ...] = ("frames",)) -> Array:
@@ -35,9 +35,10 @@ def as_vector(name: str, value: Any, low: int, high: float, meaning: str = "") -
     return checks.as_int32(vector)
 
 
-def as_offsets(value: Any, frames: int = MOST, of: str = "values") -> Numbers:
+def as_offsets(value: Any, frames: int = INT32_MAX, of: str = "values") -> Numbers:
     """Checks the offsets of sequences in an array of this many frames, which is called `of`."""
-    offsets = as_vector("offsets", value, 0, frames, f", the length of `{of}`" * (frames < MOST))
+    meaning = f", the length of `{of}`" if frames < INT32_MAX else ""
+    offsets = as_vector("offsets", value, 0, frames, meaning)
     known = checks.readable(offsets)
     if not len(offsets) or (known is not None and known[0]):
         raise ValueError(
@@ -92,8 +93,10 @@ def total(lengths: np.ndarray | None) -> int | None:
     """The number of frames, which offsets must be able to count."""
     if lengths is None:
         return None
-    if (frames := int(lengths.sum(dtype=np.int64))) > MOST:
-        raise ValueError(f"The sequences hold {frames} frames, and offsets count only to {MOST}.")
+    if (frames := int(lengths.sum(dtype=np.int64))) > INT32_MAX:
+        raise ValueError(
+            f"The sequences hold {frames} frames, and offsets count only to {INT32_MAX}."
+        )
     return frames
 
 

@@ -92,7 +92,7 @@ def _as_boundaries(boundaries: Sequence[int] | None, longest: int) -> list[int]:
     if boundaries is None:
         doublings = range((longest // _SHORTEST).bit_length() + 1)
         return [first << n for n in doublings for first in (_SHORTEST, 3 * _SHORTEST // 2)]
-    steps = sorted(arguments.as_vector("boundaries", boundaries, 1, arguments.MOST).tolist())
+    steps = sorted(arguments.as_vector("boundaries", boundaries, 1, arguments.INT32_MAX).tolist())
     if not steps or steps[-1] < longest:
         raise ValueError(f"`boundaries` must reach the longest length, {longest}, got {steps}.")
     return steps

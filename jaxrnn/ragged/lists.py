@@ -90,7 +90,7 @@ def as_sequences(sequences: Iterable[ArrayLike]) -> list[np.ndarray]:
                 f"`sequences[{index}]` must be [length, ...] with frames of shape {frame} like the "
                 f"first, got shape {array.shape}. Time is each sequence's first axis."
             )
-    checks.as_numbers("sequences", np.empty(0, dtype))
+    checks.as_numbers("sequences", np.empty(0, dtype))  # Refuses strings and objects.
     empty = np.empty((0, *frame), dtype)
     return [array.astype(dtype, copy=False) if len(array) else empty for array in arrays]
 

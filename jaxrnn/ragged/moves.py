@@ -36,9 +36,8 @@ def to_padded(
     """
     values, offsets = arguments.as_ragged(values, offsets)
     known = checks.readable(offsets)
-    time = arguments.as_size(
-        "time", time, None if known is None else int(np.diff(known).max(initial=0))
-    )
+    longest = None if known is None else int(np.diff(known).max(initial=0))
+    time = arguments.as_size("time", time, longest)
     return _to_padded(values, offsets, arguments.as_fill(fill, values.dtype), time)
 
 
@@ -84,9 +83,8 @@ def take(
     indices = arguments.as_vector("indices", indices, 0, len(offsets) - 2, ", the last sequence")
     known, chosen = checks.readable(offsets), checks.readable(indices)
     lengths = None if known is None or chosen is None else np.diff(known)[chosen]
-    return _take(
-        values, offsets, indices, arguments.as_size("size", size, arguments.total(lengths))
-    )
+    size = arguments.as_size("size", size, arguments.total(lengths))
+    return _take(values, offsets, indices, size)
 
 
 def reverse(

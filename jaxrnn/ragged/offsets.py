@@ -9,7 +9,7 @@ from jaxtyping import ArrayLike, Integer
 
 from jaxrnn import checks
 from jaxrnn.ragged import arguments
-from jaxrnn.ragged.arguments import MOST
+from jaxrnn.ragged.arguments import INT32_MAX
 from jaxrnn.ragged.frames import accumulate, locate, settle
 
 
@@ -22,7 +22,7 @@ def offsets_from_lengths(
         >>> offsets_from_lengths([2, 0, 3]).tolist()
         [0, 2, 2, 5]
     """
-    lengths = arguments.as_vector("lengths", lengths, 0, MOST)
+    lengths = arguments.as_vector("lengths", lengths, 0, INT32_MAX)
     arguments.total(checks.readable(lengths))
     return accumulate(lengths)
 
@@ -50,9 +50,8 @@ def segment_ids_from_offsets(
     """
     offsets = arguments.as_offsets(offsets)
     known = checks.readable(offsets)
-    return _segment_ids(
-        offsets, arguments.as_size("size", size, None if known is None else int(known[-1]))
-    )
+    size = arguments.as_size("size", size, None if known is None else int(known[-1]))
+    return _segment_ids(offsets, size)
 
 
 def offsets_from_segment_ids(
@@ -71,7 +70,7 @@ def offsets_from_segment_ids(
 
 @jax.jit
 def _lengths(offsets: Array) -> Array:
-    return jnp.diff(settle(offsets, MOST))
+    return jnp.diff(settle(offsets, INT32_MAX))
 
 
 @functools.partial(jax.jit, static_argnums=1)

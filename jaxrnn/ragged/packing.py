@@ -44,7 +44,7 @@ class Packing(NamedTuple):
             rows: The number of rows; by default as many as the plan needs.
         """
         given = lists.on_host("lengths", lengths)
-        lengths = np.asarray(arguments.as_vector("lengths", given, 0, arguments.MOST))
+        lengths = np.asarray(arguments.as_vector("lengths", given, 0, arguments.INT32_MAX))
         time = arguments.as_size("time", time, int(lengths.max(initial=0)))
         row_of, step_of, filled = _best_fit(lengths, time)
         rows = arguments.as_size("rows", rows, len(filled))
@@ -67,9 +67,8 @@ class Packing(NamedTuple):
     ) -> tuple[Shaped[Array, "size ..."], Array]:
         """`(values, offsets)`, in the order of `lengths`. `size` is as for `from_padded`."""
         needed = arguments.total(checks.readable(self.lengths))
-        return _unpack(
-            self, self._as_packed(packed), arguments.as_size("size", size, needed, self.reset.size)
-        )
+        size = arguments.as_size("size", size, needed, self.reset.size)
+        return _unpack(self, self._as_packed(packed), size)
 
     def last(self, packed: Shaped[ArrayLike, "rows time ..."]) -> Shaped[Array, "sequences ..."]:
         """Each sequence's last frame, such as its final output. An empty one gives zeros."""
