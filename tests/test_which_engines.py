@@ -69,3 +69,13 @@ def test_a_choice_made_while_tracing_and_a_name_beyond_ascii():
 
 def test_a_layer_in_place_of_the_function():
     assert_refused(lambda: which_engines(GRU, X), TypeError, r"which_engines\(jaxrnn.scan, layer")
+
+
+def test_auto_leaves_the_backward_of_a_single_frame_to_the_scan():
+    train = jax.value_and_grad(
+        lambda cell, **options: jaxrnn.step(cell, None, X[0, 0], **options)[1].sum()
+    )
+    forward, backward = sorted(which_engines(train, GRU), reverse=True)
+    assert (forward.engine, backward.engine) == ("kernel", "xla")
+    assert "fewer than 2 frames" in backward.reason
+    assert {c.engine for c in which_engines(train, GRU, implementation="kernel")} == {"kernel"}

@@ -109,6 +109,10 @@ class _Batch:
         self._frames = inputs.shape[:-1]
         self._shape = list(self._frames)
         time, rows = self._shape.pop(settings.time_axis(inputs)), math.prod(self._shape)
+        # A kernel copies the weights to round or transpose them. In a loop, XLA does that once.
+        fewest = 8 if inputs.dtype != jnp.float32 else 2 if backward else 0
+        if settings.implementation == "auto" and time * rows < fewest:
+            raise Unsupported(f"with fewer than {fewest} frames, copying the weights would not pay")
         self.sizes = choose_sizes(time, rows, Weights.of(cell), backward=backward)
         self.axis = int(settings.time_major)  # The first batch axis of a sequence.
 
