@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import HealthCheck, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 from jaxrnn import scan
@@ -50,7 +50,10 @@ def cases(draw):
 
 
 @seed(0)
-@settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
+# Each example compiles, so shrinking would take hours.
+@settings(
+    deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
 @given(
     make_case=cases(),
     dtype=st.sampled_from([jnp.float32, jnp.float32, jnp.bfloat16, jnp.float16]),
@@ -61,6 +64,7 @@ def cases(draw):
     cores=st.sampled_from([1, 2, 7]),
 )
 def test_the_engines_agree(make_case, dtype, options, cores, monkeypatch):
+    jax.clear_caches()
     monkeypatch.setattr(splitting, "count_cores", lambda: cores)
     monkeypatch.setattr(splitting, "WORKER_WORK", 1)
 

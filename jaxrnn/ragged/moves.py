@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Integer, Shaped
 
 from jaxrnn import checks
 from jaxrnn.ragged import arguments
-from jaxrnn.ragged.frames import collect, flatten_rows, locate, pick, settle, where_rows
+from jaxrnn.ragged.frames import collect, flatten_rows, locate, pick, settle
 
 
 def to_padded(
@@ -111,7 +111,7 @@ def _to_padded(values: Array, offsets: Array, fill: Array, time: int) -> tuple[A
     offsets = settle(offsets, len(values))
     lengths, steps = jnp.minimum(jnp.diff(offsets), time), jnp.arange(time, dtype=jnp.int32)[None]
     inside = steps < lengths[:, None]
-    return where_rows(inside, pick(values, offsets[:-1, None] + steps, inside), fill), lengths
+    return pick(values, offsets[:-1, None] + steps, inside, fill), lengths
 
 
 @functools.partial(jax.jit, static_argnames="size")
