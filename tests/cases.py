@@ -24,13 +24,13 @@ CELLS = {
 GATES = {"lstm": 4, "gru": 3, "gru_before": 3, "elman": 1}
 
 
-def assert_close(got, expected, tolerance=1e-5):
-    """Holds each array to a share of its largest value. NumPy compares, and NaN never passes."""
+def assert_close(got, expected, tolerance=1e-5, least=0):
+    """Holds each array to a share of its largest value, or of `least`. NaN never passes."""
     got, expected = jax.tree.leaves(got), jax.tree.leaves(expected)
     for index, (one, other) in enumerate(zip(got, expected, strict=True)):
         one, other = np.asarray(one, np.float64), np.asarray(other, np.float64)
         assert one.shape == other.shape
-        bound = tolerance * np.abs(other).max(initial=0)
+        bound = tolerance * np.abs(other).max(initial=least)
         np.testing.assert_allclose(one, other, 0, bound, equal_nan=False, err_msg=f"array {index}")
 
 

@@ -91,8 +91,11 @@ def test_the_engines_agree(make_case, dtype, options, cores, monkeypatch):
             (case.d_carry, d_outputs.astype(dtype)),
         )
         expected, *others = (both_passes(name, *operands, flags) for name in IMPLEMENTATIONS)
-        for got in others:
-            assert_close(got, expected, 2e-5 if dtype == jnp.float32 else 8 * jnp.finfo(dtype).eps)
+        tolerance = 1e-5 if dtype == jnp.float32 else 4 * float(jnp.finfo(dtype).eps)
+        for results, (d_layer, *d_rest) in others:
+            # A small array may cancel to nothing, but keeps the rounding of the terms in its sums.
+            assert_close((results, d_rest), (expected[0], expected[1][1:]), tolerance, least=1)
+            assert_close(d_layer, expected[1][0], tolerance, least=case.live.sum() ** 0.5)
 
 
 def _gain(weight):
