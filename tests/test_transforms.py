@@ -1,6 +1,7 @@
 """The default engine under JAX's transforms, against plain autodiff."""
 
 import functools
+import gc
 import pickle
 
 import jax
@@ -75,8 +76,6 @@ TRANSFORMS = {
     "vmap of an ensemble": lambda f: gradients(summed(jax.vmap(jax.vmap(f, BY_MEMBER), BY_ROW)))(
         ENSEMBLE, *ARGS[1:]
     ),
-    "checkpoint": lambda f: gradients(jax.checkpoint(f))(*ARGS),
-    "cond": lambda f: gradients(in_cond(f))(*ARGS),
     "lax.scan": lambda f: gradients(in_scan(f))(*ARGS),
 }
 
@@ -103,6 +102,11 @@ def expected():
 
 
 train = gradients(functools.partial(loss_with, "auto"))
+
+
+@pytest.mark.parametrize("wrap", [jax.checkpoint, in_cond], ids=["checkpoint", "cond"])
+def test_a_wrapper_changes_no_gradient(wrap, expected):
+    assert_close(jax.jit(gradients(wrap(functools.partial(loss_with, "kernel"))))(*ARGS), expected)
 
 
 def test_with_jit_disabled(expected):
@@ -133,7 +137,9 @@ def test_noise_and_every_option_under_higher_derivatives_and_vmap():
     assert_close(per_example("kernel"), per_example("autodiff"))
 
 
-def test_no_tracer_leaks():
+def test_no_tracer_leaks(request):
+    gc.freeze()  # The check searches the heap many times. It need not see earlier tests' objects.
+    request.addfinalizer(gc.unfreeze)
     with jax.checking_leaks():
         Case("gru_before", hidden=2).check("xla")
 

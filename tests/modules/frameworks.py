@@ -38,7 +38,8 @@ class Linen:
     def __init__(self, module, *example):
         self.module = module
         example = example or [np.ones((1, 1, FEATURES), np.float32)]
-        self.params = jax.jit(module.init)(jax.random.key(0), *example)["params"]
+        types = jax.eval_shape(lambda: example)  # So nothing is compiled but the initialisers.
+        self.params = module.lazy_init(jax.random.key(0), *types)["params"]
 
     def apply(self, params, *args, **options):
         rngs = {"dropout": jax.random.key(1)}
