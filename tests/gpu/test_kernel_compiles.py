@@ -1,5 +1,7 @@
 """The GPU kernel behind `scan`: when it is chosen, why it is refused, and its code for an H100."""
 
+import itertools
+import math
 import re
 import types
 
@@ -11,10 +13,19 @@ from jax.sharding import AxisType
 import jaxrnn
 from jaxrnn import ElmanCell, GRUCell, LSTMCell
 from tests.gpu import h100
+from tests.programs import python
 
 HAS_KERNEL = jax.__version_info__ >= (0, 11, 2)
 needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the GPU kernel needs JAX 0.11.2")
 KERNEL = "mosaic_gpu"
+
+
+class Wide(jaxrnn.Cell):
+    num_gates = 8
+
+    def forward(self, weights, carry, from_x):
+        h = jnp.tanh(sum(from_x + weights.dot(self.recurrent_product, carry)))
+        return h, h
 
 
 def problem(kind=GRUCell, hidden=20, dtype=jnp.bfloat16, **options):
@@ -54,7 +65,7 @@ def test_an_older_jax_says_why_it_has_no_kernel():
     ("words", "options"),
     [
         ("up to 256 hidden units, not 257", {"hidden": 257}),
-        ("129 hidden units in float32 do not fit", {"kind": LSTMCell, "hidden": 129, "dtype": "f"}),
+        ("256 hidden units in float32 do not fit", {"kind": Wide, "hidden": 256, "dtype": "f"}),
         ("one has 7 values", {"kind": LSTMCell, "proj_features": 7}),
         ("uses `log1p`", {"activation_fn": jnp.log1p}),
         ("uses `reduce_sum`", {"activation_fn": lambda a: a / a.sum()}),
@@ -97,6 +108,43 @@ def test_both_passes_are_kernels_under_vmap(mapped):
         assert lowered(jax.vmap(training(), axes), *args).count(f"@{KERNEL}") == 2
 
 
+@needs_kernel
+@pytest.mark.parametrize("kind", [LSTMCell, GRUCell])
+def test_every_hidden_size_is_launched_within_the_limits_of_hopper(kind, monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    launches = []
+
+    def record(_, *, out_type, **launch):
+        launches.append(launch)
+        return lambda *_: [jnp.zeros(array.shape) for array in out_type]
+
+    monkeypatch.setattr(plgpu, "kernel", record)
+    # Only the padded size reaches a launch, and float16 takes the room of bfloat16.
+    for hidden, dtype in itertools.product([64, 65, 192, 256], [jnp.bfloat16, jnp.float32]):
+        lowered(training(), *problem(kind, hidden, dtype))
+    assert len(launches) == 16
+    for launch in launches:
+        size = sum(  # Each allocation may be rounded up to the 1 KiB that swizzling needs.
+            1024 + (0 if isinstance(a, plgpu.Barrier) else math.prod(a.shape) * a.dtype.itemsize)
+            for a in jax.tree.leaves(launch["scratch_types"])
+        )
+        assert size <= 227 << 10
+        assert math.prod(launch["cluster"]) <= 8
+        assert launch["num_threads"] * 128 * 256 <= 64 << 10  # All the registers of a thread.
+
+
+@needs_kernel
+def test_the_kernel_needs_no_llvmlite():
+    program = """if True:
+        import sys
+        sys.modules["llvmlite"] = None
+        from tests.gpu.test_kernel_compiles import *
+        assert KERNEL in lowered(training(), *problem(ElmanCell))
+    """
+    python("-c", program, JAX_PLATFORMS="cpu")
+
+
 def every_operation(a):
     smooth = jnp.sin(a) * jnp.cos(a) + jnp.tanh(-a) + jnp.log(1 + jnp.exp(a)) / jnp.sqrt(a**-2)
     bounded = jax.lax.clamp(-1.0, a, 1.0) + jnp.sign(a) * jax.lax.rsqrt(abs(a)) + jnp.square(a)
@@ -110,22 +158,32 @@ def every_operation(a):
     "options",
     [
         {"kind": LSTMCell, "hidden": 128, "peephole": True, "zoneout": 0.1, "cell_clip": 3},
-        {"kind": LSTMCell, "hidden": 128, "dtype": jnp.float32},
         {"kind": LSTMCell, "hidden": 256, "dtype": jnp.float16},
+        {"kind": LSTMCell, "hidden": 256, "dtype": jnp.float32},
         {"hidden": 100, "dtype": jnp.float32, "recurrent_dropout": 0.1},
-        {"hidden": 250},
+        {"hidden": 250, "dtype": jnp.float32},
         {"hidden": 150, "reset_after": False, "use_bias": False},
         {"kind": ElmanCell, "activation_fn": every_operation},
     ],
     ids=lambda options: "-".join(getattr(v, "__name__", str(v)) for v in options.values()),
 )
 def test_both_passes_compile_for_an_h100_without_spills(options, monkeypatch, capfd):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     text = h100.compiled_text(training(), *problem(**options))
     report = "".join(capfd.readouterr())
     assert re.findall(r"(\d+) bytes spill stores", report) == ["0", "0"]
     assert "Performance Loss" not in report  # As when products cannot overlap other work.
     assert " while(" not in text
+
+    threads = [int(count) for count in re.findall(r"\.maxntid (\d+), 1, 1", report)]
+    registers = [int(count) for count in re.findall(r"Used (\d+) registers", report)]
+    assert max(threads) * max(registers) <= 64 << 10
+    # After threads store an operand: a fence, an arrival and a wait. In a cluster, a second fence.
+    steps = {"st.async": "R", "st.shared": "S", "stmatrix": "S", "fence.proxy.async": "F"}
+    steps |= {"mbarrier.arrive.release.cta": "A", "mbarrier.try_wait": "W", "wgmma.commit": "M"}
+    order = "".join(map(steps.get, re.findall("|".join(map(re.escape, steps)), report)))
+    assert len(re.findall("(?:R+S+FAWF|(?<![RS])S+FAW)M", order)) == order.count("M") >= 2
 
 
 @needs_kernel

@@ -9,6 +9,7 @@ import jaxrnn
 from jaxrnn.cells import noise
 from jaxrnn.engines import Flags, Settings, xla
 from tests.cases import Case, assert_close, assert_same_bits
+from tests.programs import python
 from tests.test_own_cells import every_kind, every_kind_step
 
 pytest.importorskip("jax", minversion="0.11.2", reason="the GPU kernel needs JAX 0.11.2")
@@ -77,18 +78,10 @@ def run(case, first, second, dtype="float32", *, reverse=False, time_major=False
 @pytest.mark.parametrize(
     ("form", "hidden", "dtype", "sizes", "options"),
     [
-        ("lstm", 19, "float32", {"batch": (3, 4)}, {"time_major": True}),
+        ("lstm", 19, "float32", {"batch": (3, 4), "time": 4}, {"time_major": True}),
         ("gru", 100, "float32", {}, {"reverse": True}),  # Two warpgroups.
         ("lstm", 128, "bfloat16", {"batch": (8,), "flags": (), "time": 3}, {}),  # No padding.
-        ("lstm", 70, "float32", {"time": 4}, {"reverse": True}),  # A cluster of two.
-        ("gru", 256, "float16", {"time": 3}, {}),  # A cluster of four.
-        (
-            "gru_before",
-            130,
-            "float32",
-            {"time": 3, "biases": ()},
-            {},
-        ),  # Two products, in a cluster.
+        ("gru_before", 130, "float16", {"time": 3, "biases": ()}, {}),  # Two products; a cluster.
     ],
     ids=str,
 )
@@ -97,6 +90,17 @@ def test_the_kernel_matches_the_oracle_and_the_scan(form, hidden, dtype, sizes, 
     got = run(case, gpu, gpu, dtype, **options)
     assert_close(got, case.expected(reverse=options.get("reverse", False)), TOLERANCES[dtype])
     assert_close(got, run(case, xla, xla, dtype, **options), TOLERANCES[dtype] / 2)
+
+
+def test_the_largest_clusters():
+    """The interpreter needs a thread of XLA's for each block, and so a process with 8 of those."""
+    program = """if True:
+        from tests.gpu.test_kernel_values import *
+        for form, hidden in [("gru", 256), ("lstm", 200)]:  # Twins backward, then in both passes.
+            case = in_tf32(Case(form, hidden=hidden, time=4))
+            assert_close(run(case, gpu, gpu), case.expected())
+    """
+    assert "RACE" not in python("-c", program, JAX_PLATFORMS="cpu", PJRT_NPROC="8").stdout
 
 
 @pytest.mark.parametrize("reverse", [False, True])

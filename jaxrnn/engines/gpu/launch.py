@@ -48,7 +48,10 @@ def launch(
         [padding.add(part) for part in where(keep_first, carry)],
         [padding.add(array) for array in reads],
         [padding.units(vector) for vector in shared],
-        [multiplier.pack(padding.matrix(matrix), plan) for matrix, _ in parameters],
+        [
+            multiplier.pack(plan, product, padding.matrix(matrix))
+            for product, (matrix, _) in zip(program.products, parameters, strict=True)
+        ],
         [None if bias is None else padding.units(bias) for _, bias in parameters],
     )
     per_row = jax.ShapeDtypeStruct((padding.batch, plan.width), jnp.float32)

@@ -76,8 +76,10 @@ class Loop:
         self._start, self._stop = operands.spans[tile.group, 0], operands.spans[tile.group, 1]
         self._shared = dict(zip(program.shared, map(tile.load_units, operands.shared), strict=True))
         self._multipliers = [
-            Multiplier(plan, tile, *refs)
-            for refs in zip(operands.matrices, operands.biases, scratch, strict=True)
+            Multiplier(plan, tile, *its)
+            for its in zip(
+                program.products, operands.matrices, operands.biases, scratch, strict=True
+            )
         ]
         self._reads = _places(program.reads, operands.reads)
         self._writes = _places(program.writes, results.writes)
@@ -93,8 +95,7 @@ class Loop:
         state = lax.fori_loop(zero, turns, self._turn, state)
         self._store(self._step_of(turns - 1), state.unstored)
         refs = self._results.carry + self._results.totals
-        for value, ref in zip(state.carry + state.totals, refs, strict=True):
-            tile.store(value, ref)
+        tile.store(state.carry + state.totals, [(ref, 0) for ref in refs])
 
         def clear(index: Array, _: None) -> None:
             t = jnp.where(index < self._start, index, index + turns)
@@ -157,8 +158,7 @@ class Loop:
         return _Frame(live, reset, [tile.load(ref, t, column=i) for _, ref, i in self._reads])
 
     def _store(self, t: Array, tiles: list[Array]) -> None:
-        for value, (_, ref, column) in zip(tiles, self._writes, strict=True):
-            self._tile.store(value, ref, t, column=column)
+        self._tile.store(tiles, [(ref, column) for _, ref, column in self._writes], t)
 
 
 def _places(arrays: list[Any], refs: list[Any]) -> list[tuple[Any, Any, int]]:

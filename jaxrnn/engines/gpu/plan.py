@@ -2,7 +2,8 @@
 
 A warpgroup owns a *tile*: a *part* of 64 hidden units, for a *group* of 8 rows. It keeps those
 units' weights in shared memory. The parts of a group make one block if they fit one, and
-otherwise a cluster with a block for each part.
+otherwise a cluster with a block for each part. If even one part's weights are too much for a block,
+each part has two: *twins*, which do half of each product and all of the other math.
 """
 
 from typing import Any, NamedTuple
@@ -14,12 +15,12 @@ from jax.experimental import pallas as pl
 from jaxrnn.engines.common import Unsupported
 from jaxrnn.engines.gpu.pointwise import OPERATIONS
 from jaxrnn.engines.gpu.program import Program
-from jaxrnn.engines.symbolic.nodes import Operation
+from jaxrnn.engines.symbolic.nodes import Multiplication, Operation
 
 UNITS = 64  # The tensor cores multiply this many rows of a matrix at a time,
 ROWS = 8  # by no fewer than this many columns.
 SHAPE = UNITS, ROWS
-MAX_HIDDEN = 256
+MAX_HIDDEN = 256  # With twins that takes 8 blocks, and no portable cluster has more.
 
 _SHARED_MEMORY = 224 * 1024  # A block may have 227 KiB. The rest is for barriers and alignment.
 _WARPGROUPS = 2  # With more in a block, a thread may no longer have 255 registers.
@@ -31,12 +32,14 @@ class Plan(NamedTuple):
     Attributes:
         hidden: The number of hidden units, before padding.
         dtype: That of the products' operands.
-        clustered: Whether each part has a block of its own.
+        clustered: Whether each warpgroup has a block of its own.
+        twins: Whether each part has two warpgroups.
     """
 
     hidden: int
     dtype: Any
-    clustered: bool
+    clustered: bool = False
+    twins: bool = False
 
     @property
     def parts(self) -> int:
@@ -55,29 +58,37 @@ class Plan(NamedTuple):
     @property
     def blocks(self) -> int:
         """Of one cluster."""
-        return self.parts // self.warpgroups
+        return self.parts * (1 + self.twins) if self.clustered else 1
 
-    def fits(self, program: Program) -> bool:
-        """Whether a block can hold each product's weights, and two copies of its operands."""
-        size = jnp.dtype(self.dtype).itemsize * sum(
-            (self.warpgroups * len(p.results) * UNITS + 2 * ROWS) * (len(p.operands) * self.width)
-            for p in program.products
+    def share(self, product: Multiplication) -> tuple[int, int]:
+        """How many of a product's results a warpgroup makes, and from how many of its operands."""
+        results, operands = len(product.results), len(product.operands)
+        if not self.twins:
+            return results, operands
+        return (pl.cdiv(results, 2), operands) if results > 1 else (1, pl.cdiv(operands, 2))
+
+    def shared_memory(self, program: Program) -> int:
+        """A block's bytes: each product's weights, and two buffers for whatever it exchanges."""
+        values = sum(
+            (self.warpgroups * results * UNITS + 2 * ROWS) * operands * self.width
+            for results, operands in map(self.share, program.products)
         )
-        return size <= _SHARED_MEMORY and self.warpgroups <= _WARPGROUPS
+        sums = sum(2 * ROWS * self.share(p)[0] * UNITS for p in program.products if self.twins)
+        return values * jnp.dtype(self.dtype).itemsize + sums * 4
 
 
 def choose(program: Program, hidden: int, dtype: Any) -> Plan:
-    """Raises `Unsupported` if the kernel cannot run the program."""
+    """The plan with the fewest blocks. Raises `Unsupported` if there is none."""
     _check_device()
     _check_nodes(program, hidden)
-    plans = [Plan(hidden, dtype, clustered) for clustered in (False, True)]
-    plan = next((plan for plan in plans if plan.fits(program)), None)
-    if plan is None:
-        raise Unsupported(
-            f"the recurrent weights of {hidden} hidden units in {dtype} do not fit the GPU's "
-            "shared memory"
-        )
-    return plan
+    for spread in [(False, False), (True, False), (True, True)]:
+        plan = Plan(hidden, dtype, *spread)
+        if plan.shared_memory(program) <= _SHARED_MEMORY and plan.warpgroups <= _WARPGROUPS:
+            return plan
+    raise Unsupported(
+        f"the recurrent weights of {hidden} hidden units in {dtype} do not fit the GPU's "
+        "shared memory"
+    )
 
 
 def _check_device() -> None:

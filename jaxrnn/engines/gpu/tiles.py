@@ -28,40 +28,58 @@ def for_memory(tile: Array) -> Array:
     return plgpu.layout_cast(for_math(tile), _FOR_MEMORY)
 
 
-def _load(ref: Any, layout: Any) -> Array:
+def load(ref: Any, layout: Any = _FOR_MEMORY) -> Array:
+    """Nothing waits for the values until `for_math`."""
     # The types are checked against JAX 0.10, where this function took an index too.
     return plgpu.load(ref, layout=layout, optimized=False)  # pyright: ignore[reportCallIssue]
 
 
 class Tile:
-    """This warpgroup's units and rows."""
+    """This warpgroup's units and rows.
+
+    Attributes:
+        member: Its place among the warpgroups of its group: the parts in order, then their twins.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self.group = lax.axis_index(GROUP)
         self.warpgroup = lax.axis_index(WARPGROUP) if plan.warpgroups > 1 else 0
-        self.part = lax.axis_index(BLOCK) if plan.clustered else self.warpgroup
+        self.member = lax.axis_index(BLOCK) if plan.clustered else self.warpgroup
+        self.part = lax.rem(self.member, jnp.int32(plan.parts)) if plan.twins else self.member
+        self._leads = self.member < plan.parts if plan.twins else True
         self._rows = pl.ds(self.group * ROWS, ROWS)
 
     def zeros(self) -> Array:
         return for_math(jnp.zeros(SHAPE, jnp.float32))
 
-    def load(self, ref: Any, *index: Any, column: int = 0) -> Array:
-        """From `[*index, batch, columns*width]`. Nothing waits for it until `for_math`."""
-        return _load(self._window(ref, index, column), _FOR_MEMORY)
+    def pick(self, first: Array, second: Array) -> Array:
+        """`first` for the first of twins, and `second` for the other."""
+        return jnp.where(jnp.broadcast_to(self._leads, first.shape), first, second)
 
-    def store(self, tile: Array, ref: Any, *index: Any, column: int = 0) -> None:
-        """The inverse of `load`, in float32. Mosaic refuses stores that 16 bits would scatter."""
-        self._window(ref, index, column)[...] = for_memory(tile)
+    def load(self, ref: Any, *index: Any, column: int = 0) -> Array:
+        """From `[*index, batch, columns*width]`."""
+        return load(self._window(ref, index, column))
+
+    def store(self, tiles: list[Array], places: list[tuple[Any, int]], *index: Any) -> None:
+        """The inverse of `load`, to a ref and a column for each tile. Of twins, one stores.
+
+        All are float32. Mosaic refuses the stores that 16 bits would scatter.
+        """
+
+        @pl.when(self._leads)
+        def _() -> None:
+            for tile, (ref, column) in zip(tiles, places, strict=True):
+                self._window(ref, index, column)[...] = for_memory(tile)
 
     def load_units(self, ref: Any, column: int = 0) -> Array:
         """From `[columns*width]`, the same for every row."""
-        units = _load(ref.at[self._units(column)], _FOR_MATH.reduce(1))
+        units = load(ref.at[self._units(column)], _FOR_MATH.reduce(1))
         return for_math(lax.broadcast_in_dim(units, SHAPE, [0]))
 
     def load_rows(self, ref: Any, t: Array) -> Array:
         """From `[time, batch]`, the same for every unit."""
-        rows = _load(ref.at[t, self._rows], _FOR_MATH.reduce(0))
+        rows = load(ref.at[t, self._rows], _FOR_MATH.reduce(0))
         return for_math(lax.broadcast_in_dim(rows, SHAPE, [1]))
 
     def without_padding(self, tile: Array) -> Array:
