@@ -15,6 +15,7 @@ nav:
       - flax.md
       - interop.md
       - sharding.md
+      - gpu.md
       - own-cells.md
       - operators.md
   - How it works:

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import numpy as np
-import onnx
-import onnxruntime
 import torch
 from torch.nn.utils import rnn
 
@@ -69,7 +67,8 @@ def with_flax(work: Work) -> Iterator[Runner]:
         params[biased + gate]["bias"] = block
     if not lstm:
         params["hn"]["bias"] = work.b_h[2 * hidden :]
-    layer = nn.RNN((nn.OptimizedLSTMCell if lstm else nn.GRUCell)(hidden), time_major=True)
+    cell = (nn.OptimizedLSTMCell if lstm else nn.GRUCell)(hidden, param_dtype=work.w_h.dtype)
+    layer = nn.RNN(cell, time_major=True)
 
     def apply(params: Any, inputs: Any, lengths: Any) -> Any:
         return layer.apply({"params": {"cell": params}}, inputs, seq_lengths=lengths)
@@ -85,16 +84,17 @@ def with_flax(work: Work) -> Iterator[Runner]:
     yield Runner(_jitted(work, apply, params, _swap(work.inputs), _swap(work.cotangent)), read)
 
 
-def with_pytorch(work: Work) -> Iterator[Runner]:
+def with_pytorch(work: Work, device: str = "cpu") -> Iterator[Runner]:
     """Padded and, for ragged work, packed too. Packing is not timed."""
     layer = (torch.nn.LSTM if work.cell == "lstm" else torch.nn.GRU)(len(work.w_x), len(work.w_h))
-    weights = list(layer.parameters())
+    inputs, cotangent = (torch.tensor(_swap(a)).to(device) for a in (work.inputs, work.cotangent))
+    weights = list(layer.to(inputs).train(work.task != "forward").parameters())
     for weight, value in zip(weights, [work.w_x.T, work.w_h.T, work.b_x, work.b_h], strict=True):
         weight.data.copy_(torch.from_numpy(value))
-    inputs, cotangent = (torch.from_numpy(_swap(a)) for a in (work.inputs, work.cotangent))
 
     if work.task == "forward":
-        yield Runner(torch.inference_mode()(lambda: layer(inputs)[0]), lambda out: [_swap(out)])
+        infer = torch.inference_mode()(lambda: layer(inputs)[0])
+        yield Runner(infer, lambda outputs: [_swap(outputs.cpu())])
         return
 
     def train(sequences: Any, data: Any, cotangent: Any, pad: Callable[[Any], Any]) -> Runner:
@@ -104,8 +104,8 @@ def with_pytorch(work: Work) -> Iterator[Runner]:
             return outputs.detach(), *torch.autograd.grad(outputs, [data, *weights], cotangent)
 
         def read(result: Any) -> list[np.ndarray]:
-            padded = [_swap(pad(sequence)) * work.live for sequence in result[:2]]
-            return padded + [gradient.numpy().T for gradient in result[2:5]]
+            padded = [_swap(pad(sequence).cpu()) * work.live for sequence in result[:2]]
+            return padded + [gradient.cpu().numpy().T for gradient in result[2:5]]
 
         data.requires_grad_()
         return Runner(run, read)
@@ -125,6 +125,9 @@ def with_pytorch(work: Work) -> Iterator[Runner]:
 
 def with_onnx_runtime(work: Work) -> Iterator[Runner]:
     """Forward only: it does not train these operators."""
+    import onnx  # Here, because the GPU's benchmark does without these.
+    import onnxruntime
+
     if work.task != "forward":
         return
     order = [0, 3, 1, 2] if work.cell == "lstm" else [1, 0, 2]  # i o f g, and z r n.
