@@ -60,7 +60,7 @@ def guarded(array, *, at_end, writable):
     access = mmap.PROT_READ | mmap.PROT_WRITE * writable
     for offset, size, allowed in [(0, len(memory), 0), (GUARD_BYTES, room, access)]:
         address = ctypes.c_void_p(memory.ctypes.data + offset)
-        assert _libc.mprotect(address, ctypes.c_size_t(size), allowed) == 0
+        assert not size or _libc.mprotect(address, ctypes.c_size_t(size), allowed) == 0
     return copy
 
 
