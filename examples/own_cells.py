@@ -99,11 +99,8 @@ def train_step(model: Any, state: optax.OptState, problems: Problems) -> tuple[A
 
 
 def engine_of(cell: jaxrnn.Cell) -> str:
-    try:
-        jaxrnn.scan(cell, jnp.zeros((1, 1, 2)), implementation="kernel")
-    except NotImplementedError as refusal:
-        return f"the scan, because {str(refusal).partition(': ')[2].partition('. ')[0]}"
-    return "the kernel"
+    (choice,) = jaxrnn.which_engines(jaxrnn.scan, cell, jnp.zeros((BATCH, STEPS, 2)))
+    return f"the scan, because {choice.reason}" if choice.reason else "the kernel"
 
 
 def main() -> None:

@@ -22,6 +22,9 @@ class ElmanCell(Cell):
     `W` is `w_x [features, hidden]` and `U` is `w_h [hidden, hidden]`. `activation_fn` replaces
     tanh.
 
+    Make one with `init`, or as `ElmanCell(w_x, w_h, b_x=None, b_h=None, **options)`. `Cell` has
+    the options that all cells share.
+
     Examples:
         With unit weights and no activation, the state is a running sum.
 

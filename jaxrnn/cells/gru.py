@@ -36,6 +36,9 @@ class GRUCell(Cell):
     `W` is `w_x [features, 3*hidden]` and `U` is `w_h [hidden, 3*hidden]`, with blocks of columns
     in the order r, z, n. `activation_fn` replaces tanh.
 
+    Make one with `init`, or as `GRUCell(w_x, w_h, b_x=None, b_h=None, **options)`. `Cell` has
+    the options that all cells share.
+
     Attributes:
         reset_after: Whether the reset gate acts after the recurrent product, as in PyTorch, cuDNN
             and Flax, or before it, as in TensorFlow's `GRUBlockCell`.

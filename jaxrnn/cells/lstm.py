@@ -47,6 +47,9 @@ class LSTMCell(Cell):
     in the order i, f, g, o. `activation_fn` replaces tanh in both places. `init` also takes
     `peephole=True`, for peepholes that start at zero, and `proj_features`, to draw a `w_proj`.
 
+    Make one with `init`, or as `LSTMCell(w_x, w_h, b_x=None, b_h=None, **options)`. `Cell` has
+    the options that all cells share.
+
     Attributes:
         peephole: The rows p_i, p_f and p_o, or `None`.
         w_proj: A projection of `h`, or `None`. With one, `w_h` is `[projected, 4*hidden]`.

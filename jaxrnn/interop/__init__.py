@@ -3,6 +3,7 @@
 A converter raises rather than change the function. A framework is imported only by a call that
 needs it.
 
+```text
 torch_import, torch_export            PyTorch
 keras                                 Keras
 flax, flax_cells                      Flax's wrappers; its cells
@@ -11,6 +12,7 @@ layouts                               the order of gates and the place of biases
 activations                           each framework's activations, as JAX functions
 carries                               states, which the frameworks order differently
 foreign                               their packages, classes and tensors
+```
 """
 
 from jaxrnn.interop.carries import (
