@@ -67,7 +67,9 @@ def with_flax(work: Work) -> Iterator[Runner]:
         params[biased + gate]["bias"] = block
     if not lstm:
         params["hn"]["bias"] = work.b_h[2 * hidden :]
-    cell = (nn.OptimizedLSTMCell if lstm else nn.GRUCell)(hidden, param_dtype=work.w_h.dtype)
+    # Flax traces the initialisers even when it is given weights, and its own have no float16.
+    options = {"param_dtype": work.w_h.dtype, "recurrent_kernel_init": nn.initializers.zeros}
+    cell = (nn.OptimizedLSTMCell if lstm else nn.GRUCell)(hidden, **options)
     layer = nn.RNN(cell, time_major=True)
 
     def apply(params: Any, inputs: Any, lengths: Any) -> Any:

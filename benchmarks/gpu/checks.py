@@ -14,8 +14,9 @@ from benchmarks.timing import jitted, print_heading, print_row
 from benchmarks.work import Shape
 
 REPEATS = 30
-# As a share of an array's largest value. On a GPU, float32 is multiplied as TF32.
-TOLERANCES = {"float32": 5e-3, "float16": 5e-3, "bfloat16": 3e-2}
+# As a share of an array's largest value. On a GPU, float32 is multiplied as TF32: the digits of
+# float16, but often cut short instead of rounded.
+TOLERANCES = {"float32": 1e-2, "float16": 5e-3, "bfloat16": 3e-2}
 
 
 class Case(NamedTuple):

@@ -109,6 +109,15 @@ def test_both_passes_are_kernels_under_vmap(mapped):
 
 
 @needs_kernel
+def test_a_loss_on_the_carry_alone_is_trained_in_pieces_by_kernels():
+    def loss(cell, inputs, mask):
+        options = {"checkpoint_every": 3, "implementation": "kernel"}
+        return jaxrnn.scan(cell, inputs, mask=mask, **options)[0].sum()
+
+    assert lowered(jax.grad(loss), *problem(ElmanCell)).count(f"@{KERNEL}") == 3
+
+
+@needs_kernel
 @pytest.mark.parametrize("kind", [LSTMCell, GRUCell])
 def test_every_hidden_size_is_launched_within_the_limits_of_hopper(kind, monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -159,7 +168,7 @@ def every_operation(a):
     [
         {"kind": LSTMCell, "hidden": 128, "peephole": True, "zoneout": 0.1, "cell_clip": 3},
         {"kind": LSTMCell, "hidden": 256, "dtype": jnp.float16},
-        {"kind": LSTMCell, "hidden": 256, "dtype": jnp.float32},
+        {"kind": LSTMCell, "hidden": 256, "dtype": jnp.float32, "peephole": True, "zoneout": 0.1},
         {"hidden": 100, "dtype": jnp.float32, "recurrent_dropout": 0.1},
         {"hidden": 250, "dtype": jnp.float32},
         {"hidden": 150, "reset_after": False, "use_bias": False},
