@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, example, given, note, seed, settings
 from hypothesis import strategies as st
 
 from jaxrnn import scan
@@ -49,10 +49,20 @@ def cases(draw):
     )
 
 
+def one_unit(form, activation_fn, dtype):
+    """A long row of a single unit, where rounding adds up the most."""
+    options = {"activation_fn": activation_fn}
+    make_case = functools.partial(Case, form, (2, 1), 97, 1, 1, flags=(), cell_options=options)
+    return example(make_case=make_case, dtype=dtype, options={"time_major": False}, cores=1)
+
+
 @seed(0)
 # Each example compiles, so shrinking would take hours.
 @settings(
-    deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    deadline=None,
+    database=None,
+    phases=[Phase.explicit, Phase.generate],
+    suppress_health_check=list(HealthCheck),
 )
 @given(
     make_case=cases(),
@@ -63,7 +73,9 @@ def cases(draw):
     ),
     cores=st.sampled_from([1, 2, 7]),
 )
-def test_the_engines_agree(make_case, dtype, options, cores, monkeypatch):
+@one_unit("elman", jnp.sin, jnp.bfloat16)
+@one_unit("gru_before", jnp.tanh, jnp.float32)
+def test_the_engines_agree(monkeypatch, make_case, dtype, options, cores):
     jax.clear_caches()
     monkeypatch.setattr(splitting, "count_cores", lambda: cores)
     monkeypatch.setattr(splitting, "WORKER_WORK", 1)
@@ -85,7 +97,7 @@ def test_the_engines_agree(make_case, dtype, options, cores, monkeypatch):
         flags = {
             n: np.moveaxis(f, *axes) if f.dtype == bool else f for n, f in case.options.items()
         }
-        layer = jax.tree.map(lambda w: np.asarray(w) * min(1, 1.5 / _gain(w)), case.layer)
+        layer = jax.tree.map(_damped, case.layer)
         operands = (
             (layer, case.carry, inputs.astype(dtype)),
             (case.d_carry, d_outputs.astype(dtype)),
@@ -98,6 +110,7 @@ def test_the_engines_agree(make_case, dtype, options, cores, monkeypatch):
             assert_close(d_layer, expected[1][0], tolerance, least=case.live.sum() ** 0.5)
 
 
-def _gain(weight):
-    """A matrix is scaled down by this, as a chaotic cell would blow up any rounding."""
-    return float(np.linalg.norm(weight, 2)) if weight.ndim == 2 else 1
+def _damped(weight):
+    """With a gain above 1, a cell can be chaotic, and blow up the rounding of every engine."""
+    gain = np.linalg.norm(weight, 2) if weight.ndim == 2 else 0
+    return np.asarray(weight) * np.float32(0.8 / max(gain, 0.8))

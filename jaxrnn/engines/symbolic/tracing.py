@@ -233,6 +233,6 @@ def _summed(gradient: Value) -> Outside:
 
 def _unsupported(name: str) -> Unsupported:
     return Unsupported(
-        f"the cell's math uses `{name}`, and there is vector code only for elementwise math on "
-        "float32"
+        f"the cell's math uses `{name}`, which is not among the elementwise operations on float32 "
+        "that this platform's kernel has"
     )
