@@ -30,6 +30,7 @@ from jaxrnn.checks.options import (
     not_negative,
     one_of,
     positive_int,
+    switches,
 )
 from jaxrnn.checks.words import describe, is_key, show
 
@@ -60,4 +61,5 @@ __all__ = [
     "positive_int",
     "readable",
     "show",
+    "switches",
 ]

@@ -1,10 +1,11 @@
 """Checks of single values: sizes, rates, switches, dtypes and keys."""
 
 import difflib
+import functools
 import math
 import operator
-from collections.abc import Collection, Iterable
-from typing import Any, get_args
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, ParamSpec, TypeVar, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +26,9 @@ _TRANSLATIONS = {
     "num_layers": "Use `jaxrnn.Stack`, or a sequence module such as `jaxrnn.nnx.GRU`.",
     "proj_size": "An LSTM has `proj_features`.",
 }
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -76,6 +80,21 @@ def boolean(name: str, value: Any) -> bool:
     if getattr(value, "shape", ()) or is_key(value) or value not in (True, False, None):
         raise TypeError(f"`{name}` must be True or False, got {show(value)}.")
     return bool(value)
+
+
+def switches(function: Callable[P, Result]) -> Callable[P, Result]:
+    """Passes each keyword whose default is True or False through `boolean`."""
+    names = {
+        name for name, default in (function.__kwdefaults__ or {}).items() if type(default) is bool
+    }
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **options: P.kwargs) -> Result:
+        for name in names & options.keys():
+            options[name] = boolean(name, options[name])
+        return function(*args, **options)
+
+    return checked
 
 
 def one_of(literal: Any, name: str, value: Any) -> Any:

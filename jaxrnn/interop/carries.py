@@ -12,6 +12,7 @@ from jaxrnn.interop.foreign import package, to_numpy
 from jaxrnn.layers import Layer, check_layer
 
 
+@checks.switches
 def carry_from_torch(layer: Layer, state: Any, *, cell: bool = False) -> Carry:
     """Turns PyTorch's `h` or `(h, c)`, each `[layers*directions, *batch, hidden]`, into a carry.
 
@@ -36,6 +37,7 @@ def carry_from_torch(layer: Layer, state: Any, *, cell: bool = False) -> Carry:
     return _join(layer, [part[index] for index in range(cells) for part in parts])
 
 
+@checks.switches
 def carry_to_torch(layer: Layer, carry: Carry, *, cell: bool = False) -> Any:
     """Turns a carry into PyTorch's `h` or `(h, c)`, as tensors. See `carry_from_torch`."""
     _, arrays = _torch_form(layer, cell)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrnn import checks
 from jaxrnn.interop import layouts
 from jaxrnn.interop.flax_cells import KINDS, read_cell, write_cell
 from jaxrnn.interop.foreign import class_name, known_class, package
@@ -15,6 +16,7 @@ from jaxrnn.layers import Bidirectional, Layer, Reversed, check_layer
 _HALVES = ("forward_rnn", "backward_rnn")
 
 
+@checks.switches
 def from_flax(module: Any, variables: Any = None, *, ignore_initial_state: bool = False) -> Layer:
     """Converts Flax's LSTM, optimised LSTM, GRU or simple cell, or an `RNN` or `Bidirectional`.
 
@@ -73,6 +75,7 @@ def from_flax(module: Any, variables: Any = None, *, ignore_initial_state: bool 
     return read(module, variables)
 
 
+@checks.switches
 def to_flax(
     layer: Layer,
     *,

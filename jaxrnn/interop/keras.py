@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrnn import checks
 from jaxrnn.cells import Cell
 from jaxrnn.cells.activations import Activation
 from jaxrnn.interop import layouts
@@ -37,6 +38,7 @@ _ACTIVATIONS: dict[str, Activation] = {name: getattr(jax.nn, name) for name in _
 }
 
 
+@checks.switches
 def from_keras(layer: Any, *, deterministic: bool = False) -> Layer:
     """Converts a built `LSTM`, `GRU`, `SimpleRNN`, `RNN` or `Bidirectional`, or a cell.
 
@@ -81,6 +83,7 @@ def from_keras(layer: Any, *, deterministic: bool = False) -> Layer:
     )
 
 
+@checks.switches
 def to_keras(layer: Layer, *, deterministic: bool = False, **options: Any) -> Any:
     """Makes a built Keras layer with a layer's weights, or a `Sequential` for a `Stack`.
 

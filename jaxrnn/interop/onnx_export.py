@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrnn import checks
 from jaxrnn.cells import Carry, LSTMCarry
 from jaxrnn.interop import layouts
 from jaxrnn.interop.foreign import package
@@ -15,6 +16,7 @@ from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack, check_layer
 _OPSET, _IR_VERSION = 14, 7
 
 
+@checks.switches
 def to_onnx(
     layer: Layer,
     *,

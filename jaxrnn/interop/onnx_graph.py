@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrnn import checks
 from jaxrnn.interop.foreign import class_name, package, to_numpy
 from jaxrnn.interop.layouts import CELLS
 from jaxrnn.interop.onnx_nodes import INPUTS, WEIGHTS, Node, read_node
@@ -24,6 +25,7 @@ _FOLDED = _MOVES | {"Add", "Concat", "Constant", "ConstantOfShape", "Div", "Mul"
 _FOLDED |= {"Shape", "Sub"}
 
 
+@checks.switches
 def from_onnx(model: Any, *, ignore_initial_state: bool = False) -> list[Layer]:
     """Converts each `LSTM`, `GRU` and `RNN` node of a model, those in subgraphs included.
 

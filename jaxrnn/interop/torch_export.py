@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrnn import checks
 from jaxrnn.interop import layouts
 from jaxrnn.interop.foreign import package
 from jaxrnn.interop.layouts import CELLS, TORCH, Arrays, Kind
@@ -11,6 +12,7 @@ from jaxrnn.interop.torch_import import NAMES, NONLINEARITIES, PROJECTION, name_
 from jaxrnn.layers import Bidirectional, Layer, check_layer
 
 
+@checks.switches
 def to_torch(
     layer: Layer, *, batch_first: bool = True, cell: bool = False, deterministic: bool = False
 ) -> Any:
@@ -31,10 +33,15 @@ def to_torch(
     return module
 
 
+@checks.switches
 def to_torch_state_dict(
     layer: Layer, *, prefix: str = "", cell: bool = False
 ) -> dict[str, np.ndarray]:
     """The state dict of `to_torch(layer)` as NumPy arrays, made without PyTorch."""
+    if not isinstance(prefix, str):
+        raise TypeError(
+            f'`prefix` must be a name such as "encoder.rnn", got {checks.show(prefix)}.'
+        )
     prefix = prefix if prefix[-1:] in ("", ".", "_") else f"{prefix}."
     *_, state = _write_layer(layer, cell, deterministic=True)
     return {prefix + name: array for name, array in state.items()}

@@ -1,5 +1,7 @@
 """What needs no framework: state dicts of arrays, carries, and their errors."""
 
+import inspect
+
 import jax
 import numpy as np
 import pytest
@@ -113,3 +115,22 @@ def test_states_in_the_wrong_form():
             interop.carry_from_torch(layer, state)
     with pytest.raises(ValueError, match="must hold 2 array"):
         interop.carry_from_keras(LSTM, [h[0]])
+
+
+SWITCHES = [
+    (name, option.name)
+    for name, function in inspect.getmembers(interop, inspect.isfunction)
+    for option in inspect.signature(function).parameters.values()
+    if isinstance(option.default, bool)
+]
+
+
+@pytest.mark.parametrize(("name", "switch"), SWITCHES)
+def test_a_switch_given_as_text_is_refused(name, switch):
+    with pytest.raises(TypeError, match=f"`{switch}` must be True or False"):
+        getattr(interop, name)(GRU, **{switch: "false"})
+
+
+def test_a_prefix_must_be_a_name():
+    with pytest.raises(TypeError, match="`prefix` must be a name"):
+        interop.to_torch_state_dict(GRU, prefix=None)
