@@ -53,11 +53,14 @@ def _optimize(source: str, machine: Any) -> Any:
     module = binding.parse_assembly(source)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    # The code is already vectorised and unrolled, and more passes only slow the first call.
-    options = binding.create_pipeline_tuning_options(speed_level=1)
-    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-    passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    # The code is already vectorised and unrolled. LLVM's -O1 doubles the time that it takes to
+    # compile, and makes it no faster.
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()  # Variables go into registers.
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    passes.run(module, builder)
     return module
 
 
