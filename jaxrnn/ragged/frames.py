@@ -34,13 +34,11 @@ def accumulate(lengths: Array) -> Array:
     return jnp.cumulative_sum(jnp.maximum(lengths, 0), dtype=jnp.int32, include_initial=True)
 
 
-def pick(values: Array, index: Array, valid: Array, fill: Any = None) -> Array:
-    """`values[index]` where `valid` and in range, and `fill` or 0 elsewhere."""
-    fill = jnp.zeros((), values.dtype) if fill is None else fill
+def pick(values: Array, index: Array, valid: Array) -> Array:
+    """`values[index]` where `valid`, and zeros elsewhere. What is not picked gets no gradient."""
     if not len(values):
-        return jnp.full((*index.shape, *values.shape[1:]), fill, values.dtype)
-    picked = values.at[index].get(mode="clip", wrap_negative_indices=False)
-    return where_rows(valid & (index >= 0) & (index < len(values)), picked, fill)
+        return jnp.zeros((*index.shape, *values.shape[1:]), values.dtype)
+    return values.at[jnp.where(valid, index, len(values))].get(mode="fill", fill_value=0)
 
 
 def flatten_rows(padded: Array, lengths: Array) -> tuple[Array, Array, Array]:

@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Integer, Shaped
 
 from jaxrnn import checks
 from jaxrnn.ragged import arguments
-from jaxrnn.ragged.frames import collect, flatten_rows, locate, pick, settle
+from jaxrnn.ragged.frames import collect, flatten_rows, locate, pick, settle, where_rows
 
 
 def to_padded(
@@ -111,7 +111,10 @@ def _to_padded(values: Array, offsets: Array, fill: Array, time: int) -> tuple[A
     offsets = settle(offsets, len(values))
     lengths, steps = jnp.minimum(jnp.diff(offsets), time), jnp.arange(time, dtype=jnp.int32)[None]
     inside = steps < lengths[:, None]
-    return pick(values, offsets[:-1, None] + steps, inside, fill), lengths
+    if not len(values):
+        return jnp.full((*inside.shape, *values.shape[1:]), fill), lengths
+    frames = values.at[offsets[:-1, None] + steps].get(mode="clip", wrap_negative_indices=False)
+    return where_rows(inside, frames, fill), lengths
 
 
 @functools.partial(jax.jit, static_argnames="size")
