@@ -22,6 +22,10 @@ from jaxrnn.engines.cpu.values import INT64, POINTER, VOID, Index, Int, Pointer,
 BLOCK_DEPTH = 512
 BLOCK_ROWS = 192
 
+# A tile this tall has loads to spare, and fetches one of the next panels of `right` meanwhile. That
+# gains a tenth at 1,000 units, whose weights outgrow the caches.
+PREFETCH_ROWS = 4
+
 
 class Matrix(NamedTuple):
     """A strided view. A column of `left` is one float; a column of the others is a panel."""
@@ -138,6 +142,7 @@ def _block(
                 start.from_(*corner),
                 left.from_(row.value, 0),
                 right.from_(0, panel.value),
+                right.from_(0, panel.value + span.value + (tile & (span.value - 1))),
             )
             for tile_rows in code.switch(height, heights):
                 spans = [2**n for n in range(target.tile_panels[tile_rows - 1].bit_length())]
@@ -154,6 +159,7 @@ def _tile(
     start: Matrix,
     left: Matrix,
     right: Matrix,
+    ahead: Matrix,
     rows: int,
     depth: Int,
     panels: int,
@@ -165,6 +171,8 @@ def _tile(
         for panel in range(panels)
     }
     with code.range(0, depth) as k:
+        if rows >= PREFETCH_ROWS:
+            ahead.at(k, 0).prefetch()
         weights = [right.at(k, panel).load_vector(PANEL) for panel in range(panels)]
         for row in range(rows):
             value = left.at(row, k).broadcast(PANEL)

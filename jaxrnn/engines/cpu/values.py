@@ -230,6 +230,11 @@ class Pointer(Value):
         one = self.load_vector(1)
         return one.shuffle(one, [0] * lanes)
 
+    def prefetch(self) -> None:
+        """Asks for this line in the second-level cache. Any address is safe, as none is read."""
+        reading, second_level, data = (Value(self.code, INT32(n)) for n in (0, 2, 1))
+        self.code.call("llvm.prefetch.p0", VOID, self, reading, second_level, data)
+
     def store(self, value: Value | int) -> None:
         builder = self.code.builder
         if isinstance(value, Int | int):
