@@ -1,5 +1,7 @@
 """The GPU kernel's values and gradients, in the interpreter."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -160,3 +162,13 @@ def test_nan_in_a_live_input_stays_in_its_row_and_episode():
 def test_no_steps_or_no_rows(rows, time):
     case = Case("elman", batch=(rows,), time=time)
     assert_same_bits(run(case, gpu, gpu), run(case, xla, xla))
+
+
+def test_a_loss_on_the_final_carry_alone():
+    case = in_tf32(Case("gru"))
+    case.d_outputs = np.zeros_like(case.d_outputs)
+
+    def backward(*args, **options):
+        return gpu.backward(*args[:-1], None, **options)
+
+    assert_close(run(case, xla, types.SimpleNamespace(backward=backward)), case.expected())
