@@ -6,16 +6,18 @@ They take any pytree of parameters: a cell, a layer, a Flax module's state, or a
 """
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxrnn import checks
+
+if TYPE_CHECKING:
+    import optax
 
 _BIAS_NAME = re.compile(r"(b|bias)(_.*|\d*)|.*_bias")
 
@@ -46,7 +48,7 @@ def l2_penalty(params: Any, scale: ArrayLike = 1.0) -> Array:
 
 def add_decay(
     weight_decay: ArrayLike = 0.0, bias_decay: ArrayLike = 0.0
-) -> optax.GradientTransformation:
+) -> "optax.GradientTransformation":
     """An Optax transformation that adds `decay * parameter` to each gradient.
 
     First in an `optax.chain` it is nntrainer's decay, which the optimiser sees as part of the
@@ -60,6 +62,8 @@ def add_decay(
         >>> updates.w_h.tolist(), updates.b_x.tolist()
         ([[2.0]], [1.0])
     """
+    import optax  # Only here, because it is slow to import.
+
     _check_not_negative("weight_decay", weight_decay)
     _check_not_negative("bias_decay", bias_decay)
 

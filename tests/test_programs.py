@@ -90,10 +90,10 @@ def test_the_reference_lists_every_public_name():
     assert set(jaxrnn.__all__) - set(modules) == set(listed)
 
 
-def test_import_loads_neither_flax_nor_llvm():
+def test_import_loads_neither_flax_nor_llvm_nor_optax():
     loaded = python("-c", "import sys, jaxrnn; print(*sys.modules)").stdout.split()
     assert "jaxrnn" in loaded
-    assert not {"flax", "llvmlite"} & set(loaded)
+    assert not {"flax", "llvmlite", "optax"} & set(loaded)
 
 
 CACHED_PROGRAM = """
