@@ -19,9 +19,11 @@ class Batch(NamedTuple):
     Attributes:
         inputs: `[batch_size, time, ...]`, padded with zeros.
         seq_lengths: Each row's length.
-        indices: Each row's place in the list of sequences, for looking up its label.
-        real: False for the rows that only fill the batch up. They have length 0 and index 0; leave
-            them out of a loss with `jnp.mean(losses, where=batch.real)`.
+        indices: Each row's place in the list of sequences, to read its label or to store its
+            result: `labels[batch.indices]` and `results[batch.indices] = h` are both right.
+        real: False for the rows that only fill the batch up. Each repeats a real row of this batch,
+            with its length and its index. Leave them out of any sum over rows, as in
+            `jnp.mean(losses, where=batch.real)`.
     """
 
     inputs: np.ndarray
@@ -56,14 +58,15 @@ def bucketed_batches(
 
     Args:
         sequences: Arrays `[length, ...]`. Each is in exactly one batch.
-        batch_size: The rows in every batch. A bucket's last batch is filled up with empty rows.
+        batch_size: The rows in every batch. A bucket's last batch repeats its rows to fill up.
         boundaries: As for `bucket_length`.
         seed: Shuffles the sequences and the batches. By default short buckets come first, and
             sequences keep their order within a bucket.
 
     Examples:
-        >>> [batch.indices.tolist() for batch in bucketed_batches([[1] * 9, [2], [3, 3]], 2)]
-        [[1, 2], [0, 0]]
+        >>> batches = bucketed_batches([[1], [2] * 9, [3, 3]], 2)
+        >>> [(batch.indices.tolist(), batch.real.tolist()) for batch in batches]
+        [([0, 2], [True, True]), ([1, 1], [True, False])]
     """
     arrays, size = lists.as_sequences(sequences), checks.positive_int("batch_size", batch_size)
     lengths = np.fromiter(map(len, arrays), np.int32, len(arrays))
@@ -80,10 +83,11 @@ def bucketed_batches(
         plans = [plans[index] for index in rng.permutation(len(plans))]
 
     def batch(time: int, members: np.ndarray) -> Batch:
-        spare = size - len(members)
-        inputs = lists.pad_rows([arrays[i] for i in members] + [arrays[0][:0]] * spare, time)
-        seq_lengths, indices = np.pad([lengths[members], members], [(0, 0), (0, spare)])
-        return Batch(inputs, seq_lengths, indices, np.arange(size) < len(members))
+        # NumPy has no index that a write skips, and JAX writes to a repeated one in any order. So a
+        # filler row must give the same result as the row whose index it has.
+        indices = np.resize(members, size)
+        inputs = lists.pad_rows([arrays[i] for i in indices], time)
+        return Batch(inputs, lengths[indices], indices, np.arange(size) < len(members))
 
     return (batch(*plan) for plan in plans)  # Not a generator function, so errors come at the call.
 

@@ -1,6 +1,7 @@
 """Packing several sequences into a row, and length buckets."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -79,12 +80,28 @@ def test_batches_hold_each_sequence_once_in_few_shapes(seed):
     seen, shapes = {}, set()
     for batch in ragged.bucketed_batches(sequences, 16, seed=seed):
         shapes.add(batch.inputs.shape)
-        assert not batch.seq_lengths[~batch.real].any()
         rows = ragged.unpad(batch.inputs[batch.real], batch.seq_lengths[batch.real])
         for index, row in zip(batch.indices[batch.real], rows, strict=True):
             assert seen.setdefault(index, row) is row
     assert_same_bits(seen, sequences)
     assert shapes == {(16, time, 2) for time in (8, 12, 16, 24, 32, 48, 64, 96, 128)}
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_every_row_reads_and_writes_its_own_sequences_place(seed):
+    sequences = draw([5, 2, 0, 3, 20, 9, 1, 10])
+    expected = np.array([[len(sequence), sequence.sum()] for sequence in sequences])
+    in_numpy, in_jax, fillers = np.full((8, 2), np.nan), jnp.full((8, 2), np.nan), 0
+    for batch in ragged.bucketed_batches(sequences, 3, seed=seed):
+        results = np.stack([batch.seq_lengths, batch.inputs.sum((1, 2))], 1)
+        # Since each row is right, it does not matter which of two writes comes last.
+        assert_close(expected[batch.indices], results)
+        assert_close(jnp.asarray(expected)[batch.indices], results)
+        in_numpy[batch.indices] = results
+        in_jax = in_jax.at[batch.indices].set(results)
+        fillers += np.count_nonzero(~batch.real)
+    assert fillers == 4
+    assert_close((in_numpy, in_jax), (expected, expected))
 
 
 def test_a_seed_shuffles_reproducibly():
