@@ -13,6 +13,7 @@ from llvmlite import binding
 from jaxrnn.cells import Noise
 from jaxrnn.engines.cpu import compiler, engine, forward_loop, handler, targets, xla_structs
 from tests.cases import Case, uses_kernel
+from tests.programs import python
 
 # Names that later headers changed, without moving anything.
 RENAMED = {
@@ -47,14 +48,30 @@ def test_every_struct_matches_jaxlibs_header(tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-def test_an_unknown_version_gets_the_scan(patch):
-    patch(xla_structs, "KNOWN_VERSIONS", set())
-    patch(xla_structs, "version", xla_structs.version.__wrapped__)
+def test_the_kernel_needs_no_header(patch, tmp_path):
+    patch(jax.ffi, "include_dir", lambda: str(tmp_path))
     patch(engine, "_cached_loop", engine._cached_loop.__wrapped__)
-    case = Case("gru")
-    assert not uses_kernel(case.scan)
-    with pytest.raises(NotImplementedError, match=r"FFI version 0\.\d+ is new"):
-        case.scan(implementation="kernel")
+    Case("gru").check("kernel")
+
+
+REFUSED_PROGRAM = """
+import warnings, jaxrnn, numpy as np, pytest
+from jaxrnn.engines.cpu import xla_structs
+xla_structs.VERSION = 0, 0
+with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
+    for hidden in 3, 20:
+        cell = jaxrnn.ElmanCell(np.ones((2, hidden)), np.eye(hidden), activation_fn=lambda a: a)
+        assert jaxrnn.scan(cell, np.ones((9, 2)))[0].tolist() == [18] * hidden
+    with pytest.raises(NotImplementedError, match="refuses the CPU kernel"):
+        jaxrnn.scan(cell, np.ones((9, 2)), implementation="kernel")
+(warning,) = caught
+print(warning.message)
+"""
+
+
+def test_a_version_that_xla_refuses_gets_the_scan_and_one_warning():
+    """To every jaxlib, version 0.0 is what ours will be to one that has dropped it."""
+    assert "API version (0.0)" in python("-c", REFUSED_PROGRAM).stdout
 
 
 def test_without_executable_memory_the_scan_runs(patch):

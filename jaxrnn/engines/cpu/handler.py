@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import mmap
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from llvmlite import ir
 
 from jaxrnn.engines import sharding
+from jaxrnn.engines.common import Unsupported
 from jaxrnn.engines.cpu import compiler, job, pointwise, xla_structs
 from jaxrnn.engines.cpu.code import ENTRY, Function, Struct
 from jaxrnn.engines.cpu.targets import Target
@@ -106,8 +108,7 @@ class Kernel:
     @functools.cached_property
     def registered_name(self) -> str:
         name, address = compiler.load(self.module(), self.target)
-        capsule = jax.ffi.pycapsule(ctypes.c_void_p(address))
-        jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+        _register(name, address)
         return name
 
     def module(self) -> Any:
@@ -152,6 +153,23 @@ class Kernel:
         self.write_worker(Worker(code, self.target, sizes, addresses, task, team, crew))
 
 
+def _register(name: str, address: int) -> None:
+    """Hands XLA a handler. XLA refuses it if it does not support the version in its answer."""
+    jax.devices()  # Until the backend has started, a refusal is put off, and then fails that start.
+    capsule = jax.ffi.pycapsule(ctypes.c_void_p(address))
+    try:
+        jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+    except jax.errors.JaxRuntimeError as error:
+        reason = str(error).replace(name, "a kernel")
+        _warn_once(f"jaxlib refuses jaxrnn's CPU kernel, so the slower scan runs. {reason}")
+        raise Unsupported("this jaxlib refuses the CPU kernel; upgrade jaxrnn") from error
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"{message} Upgrade jaxrnn.", RuntimeWarning, stacklevel=1)
+
+
 def _answer_version_query(frame: Struct) -> None:
     """When a handler is registered, XLA calls it once to ask which interface it was built for."""
     code, query = frame.address.code, Struct(xla_structs.MetadataExtension, frame.extension_start)
@@ -160,7 +178,7 @@ def _answer_version_query(frame: Struct) -> None:
         code.when(query.extension_base.type.equals(CONSTANTS["Extension_Metadata"])),
     ):
         version = query.metadata.api_version
-        version.major_version, version.minor_version = xla_structs.version()
+        version.major_version, version.minor_version = xla_structs.VERSION
         query.metadata.traits = 0
         code.finish(code.null())
 

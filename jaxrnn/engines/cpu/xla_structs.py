@@ -4,19 +4,12 @@ Names follow `xla/ffi/api/c_api.h`, less the prefix `XLA_FFI_`. A test holds eve
 the copy of that header in jaxlib.
 """
 
-import functools
-import re
 from ctypes import POINTER, Structure, c_int32, c_int64, c_size_t, c_uint32, c_void_p
-from pathlib import Path
 from typing import Any
 
-import jax
-
-from jaxrnn.engines.common import Unsupported
-
-# The versions whose header we have checked: those of jaxlib 0.10 to 0.12. Add one once the tests
-# pass with it.
-KNOWN_VERSIONS = {(0, minor) for minor in range(3, 7)}
+# The version of the interface that these structs follow: that of the oldest jaxlib we support. XLA
+# runs handlers of older versions than its own, and refuses one whose layout it no longer keeps.
+VERSION = (0, 3)
 
 CONSTANTS = {
     "DataType_PRED": 1,
@@ -91,13 +84,3 @@ CallFrame = _extensible(
     attrs=Attrs,
     future=c_void_p,
 )
-
-
-@functools.cache
-def version() -> tuple[int, int]:
-    """The version of the interface in the installed jaxlib, if we can vouch for it."""
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
-    major, minor = map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header))
-    if (major, minor) not in KNOWN_VERSIONS:
-        raise Unsupported(f"jaxlib's FFI version {major}.{minor} is new to us; upgrade jaxrnn")
-    return major, minor
