@@ -1,6 +1,8 @@
 """Other frameworks' packages, classes and tensors, none of which jaxrnn depends on."""
 
 import importlib
+import sys
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -30,13 +32,34 @@ def known_class(value: Any, home: Any, names: Iterable[str], *methods: str) -> s
     for name in names:
         if isinstance(value, known := getattr(home, name)):
             for method in methods:
-                if getattr(type(value), method, None) is not getattr(known, method, None):
+                if _overrides(value, known, method):
                     raise ValueError(
                         f"{class_name(value)} overrides `{name}.{method}`, so what it computes is "
                         f"not known. If it is the same, copy its weights into a plain `{name}`."
                     )
             return name
     return None
+
+
+def _overrides(value: Any, known: type, method: str) -> bool:
+    """Whether a subclass has replaced a method, or an assignment to the instance has."""
+    usual = getattr(known, method, None)
+    if method in vars(value):
+        return usual is None or vars(value)[method] != types.MethodType(usual, value)
+    return getattr(type(value), method, None) is not usual
+
+
+def check_no_hooks(module: Any, fix: str) -> None:
+    """Raises if PyTorch runs a hook around a module, which a Keras layer can be too."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(module, torch.nn.Module):
+        return
+    for kind in "forward_pre_hooks", "forward_hooks":
+        if getattr(module, f"_{kind}") or getattr(torch.nn.modules.module, f"_global_{kind}", None):
+            raise ValueError(
+                f"{class_name(module)} has a forward hook, its own or one for all modules, which "
+                f"may change what it computes. {fix}"
+            )
 
 
 def to_numpy(name: str, value: Any) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Reads PyTorch's `nn.LSTM`, `nn.GRU` and `nn.RNN`, their cells, and their state dicts."""
 
+import copy
+import itertools
 import re
 import sys
 from collections.abc import Mapping
@@ -11,7 +13,7 @@ import numpy as np
 
 from jaxrnn.cells import Cell
 from jaxrnn.interop import layouts
-from jaxrnn.interop.foreign import class_name, known_class, to_numpy
+from jaxrnn.interop.foreign import check_no_hooks, class_name, known_class, package, to_numpy
 from jaxrnn.interop.layouts import CELLS, GATES, TORCH, Arrays, Kind
 from jaxrnn.layers import Bidirectional, Layer
 
@@ -20,7 +22,12 @@ PROJECTION = "weight_hr"
 NONLINEARITIES = {"tanh": jnp.tanh, "relu": jax.nn.relu}
 _CLASSES = [kind + suffix for kind in CELLS for suffix in ("", "Cell")]
 _WEIGHT = re.compile(r"(?:weight|bias)_(?:ih|hh|hr)(?:_l(\d+))?(_reverse)?")
-_FIRST_WEIGHT = re.compile(r"(.*)weight_(?:ih|hh)(?:_l0)?")
+# Also under the names that parametrisations, pruning and the old `weight_norm` give it.
+_FIRST_WEIGHT = re.compile(
+    r"(.*?)(?:parametrizations\.)?weight_(?:ih|hh)(?:_l0)?(?:\.original\d*|_orig|_v)?"
+)
+_METHODS = ("__call__", "_call_impl", "forward", "permute_hidden")  # They decide the results.
+_MODES = {"RNN_TANH": "tanh", "RNN_RELU": "relu"}
 
 
 def from_torch(
@@ -36,7 +43,7 @@ def from_torch(
 
     Args:
         source: The module, a model that contains it, or the state dict of either, with tensors or
-            arrays as its values.
+            arrays as its values. Under the layer's prefix a state dict may hold nothing else.
         prefix: Its name in the model, such as "encoder.rnn". Needed only if there are several.
         nonlinearity: "tanh" or "relu". Needed for the state dict of a plain RNN.
         dropout: The rate between layers. By default the module's, and none for a state dict.
@@ -53,8 +60,8 @@ def from_torch(
     if isinstance(source, Mapping):
         found = {m[1] for key in source if (m := _FIRST_WEIGHT.fullmatch(str(key)))}
         prefix = _choose(found, prefix)
-        inner = {k.removeprefix(prefix): k for k in map(str, source) if k.startswith(prefix)}
-        state = {name: source[key] for name, key in inner.items() if _WEIGHT.match(name)}
+        own_keys = [key for key in source if _belongs(str(key), prefix, found)]
+        state = {str(key).removeprefix(prefix): source[key] for key in own_keys}
         return _read_layer(state, prefix, nonlinearity, dropout or 0.0)
 
     torch = sys.modules.get("torch")
@@ -67,9 +74,10 @@ def from_torch(
     named = source.named_modules(remove_duplicate=False)
     modules = {name and f"{name}.": m for name, m in named if isinstance(m, recurrent)}
     module = modules[prefix := _choose(set(modules), prefix)]
-    if known_class(module, torch.nn, _CLASSES, "forward") is None:
+    if known_class(module, torch.nn, _CLASSES, *_METHODS) is None:
         raise TypeError(f"{class_name(module)} is none of PyTorch's {', '.join(_CLASSES)}.")
-    own = getattr(module, "nonlinearity", None)
+    # `nn.RNN` goes by its `mode`, whatever its `nonlinearity` was set to later.
+    own = _MODES.get(getattr(module, "mode", ""), getattr(module, "nonlinearity", None))
     if own and nonlinearity not in (None, own):
         raise ValueError(f"`nonlinearity` is {nonlinearity!r}, but the module's is {own!r}.")
     dropout = getattr(module, "dropout", 0.0) if dropout is None else dropout
@@ -94,20 +102,55 @@ def _choose(found: set[str], prefix: str | None) -> str:
     return matching.pop()
 
 
+def _belongs(key: str, prefix: str, found: set[str]) -> bool:
+    """Whether a state dict's key is that of the layer at `prefix`, of the layers `found`."""
+    if not key.startswith(prefix):
+        return False
+    if prefix[-1:] in ("", "."):
+        return True
+    # A prefix such as "enc_" is no module's, and also starts "enc_2_weight_ih" and "enc_fc.bias".
+    longer = tuple(other for other in found if len(other) > len(prefix))
+    return "." not in key.removeprefix(prefix) and not key.startswith(longer)
+
+
 def _current_weights(module: Any) -> dict[str, Any]:
-    """Reads attributes, not the state dict, so that parametrisations are applied."""
+    """The weights that the module's `forward` would use in evaluation."""
     if stale := [name for name in vars(module) if _WEIGHT.fullmatch(name)]:
         raise ValueError(
             f"`{stale[0]}` is set by a hook, as in pruning and the old `weight_norm`, so it may be "
-            "out of date. Make it a parameter with `prune.remove` or `remove_weight_norm`."
+            "out of date. Make it a parameter with `prune.remove`, `remove_weight_norm` or "
+            "`remove_spectral_norm`."
         )
-    if module._forward_pre_hooks or module._forward_hooks:
+    check_no_hooks(module, "Remove the hook, or pass the module's `state_dict()`.")
+    parametrised = getattr(module, "parametrizations", {})
+    weights = {
+        name: _evaluate(name, parametrised[name]) if name in parametrised else getattr(module, name)
+        for name in dir(module)
+        if _WEIGHT.fullmatch(name)
+    }
+    weights = {name: weight for name, weight in weights.items() if weight is not None}
+    layers, directions = getattr(module, "num_layers", 0), getattr(module, "bidirectional", 0) + 1
+    ends = itertools.chain(*name_suffixes(layers, directions, cell=not layers))
+    used = {stem + end for end in ends for stem in (*NAMES, PROJECTION)}
+    if unused := sorted(set(weights) - used):
         raise ValueError(
-            "The module has a forward hook, which may change what it computes. Remove the hook, "
-            "or pass the module's `state_dict()`."
+            f"The module has {unused}, which its `num_layers` and `bidirectional` leave unused. "
+            "Delete them, or correct those settings."
         )
-    weights = {name: getattr(module, name) for name in dir(module) if _WEIGHT.fullmatch(name)}
-    return {name: weight for name, weight in weights.items() if weight is not None}
+    return weights
+
+
+def _evaluate(name: str, parametrisation: Any) -> np.ndarray:
+    """A parametrised weight, from copies, because `spectral_norm` changes as it is read."""
+    torch = package("torch")
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        first, second = (to_numpy(name, copy.deepcopy(parametrisation)()) for _ in range(2))
+        if not np.allclose(first.astype(float), second.astype(float), equal_nan=True):
+            raise ValueError(
+                f"The parametrisation of `{name}` is random, which a layer cannot hold. If it is "
+                "so only in training, as dropout is, call the module's `eval()` first."
+            )
+        return to_numpy(name, copy.deepcopy(parametrisation).eval()())
 
 
 def _read_layer(
@@ -120,11 +163,16 @@ def _read_layer(
     stems = list(NAMES if any(name.startswith("bias") for name in state) else NAMES[:2])
     stems += [PROJECTION] * any(name.startswith(PROJECTION) for name in state)
     expected = {stem + suffix for level in suffixes for suffix in level for stem in stems}
-    wrong = {"lacks": expected - set(state), "has the unknown": set(state) - expected}
+    unknown = set(state) - expected
+    wrong = {"lacks": expected - set(state), "has the unknown": unknown}
     if faults := [
         f"{f} {sorted(prefix + n for n in names)}" for f, names in wrong.items() if names
     ]:
-        raise ValueError(f"The state dict {', and '.join(faults)}.")
+        advice = (
+            " An unknown key may change what the layer computes. If it is a parametrisation's, "
+            "pass the module itself; if it has no part in the layer, leave it out."
+        )
+        raise ValueError(f"The state dict {', and '.join(faults)}.{advice * bool(unknown)}")
 
     arrays = {prefix + name: to_numpy(prefix + name, value) for name, value in state.items()}
     layers: list[Layer] = []

@@ -55,6 +55,9 @@ def test_the_activation_of_a_plain_rnn_is_asked_for():
         ({"weight_ih_l2": draw(15, 5)}, "lacks .*weight_ih_l1.* unknown .*weight_ih_l2"),
         ({"weight_hh_l0_reverse": draw(15, 5)}, "lacks .*weight_ih_l0_reverse"),
         ({"weight_hh_l0_scale": draw(1)}, "unknown .*weight_hh_l0_scale"),
+        ({"norm.weight": draw(15), "gain": draw(1)}, r"unknown \['gain', 'norm.weight'\]"),
+        ({"h0": draw(5)}, r"unknown \['h0'\].*leave it out"),
+        ({"inner.weight_ih": draw(15, 2)}, r"unknown \['inner.weight_ih'\]"),
         ({"weight_hh_l0": draw(5, 15)}, r"`weight_hh_l0` has shape \(5, 15\)"),
         ({"weight_ih_l0": draw(20, 2)}, r"`weight_ih_l0` must have shape \(15, 2\)"),
         ({"weight_ih_l0": draw(15)}, "`weight_ih_l0` must be a matrix"),
@@ -65,7 +68,17 @@ def test_the_activation_of_a_plain_rnn_is_asked_for():
 )
 def test_a_damaged_state_dict(change, message):
     with pytest.raises(ValueError, match=message):
-        interop.from_torch({k: v for k, v in (STATE | change).items() if v is not None})
+        interop.from_torch({k: v for k, v in (STATE | change).items() if v is not None}, prefix="")
+
+
+@pytest.mark.parametrize("prefix", ["model.rnn.", "rnn_"])
+def test_only_keys_under_the_prefix_are_the_layers(prefix):
+    state = interop.to_torch_state_dict(GRU, prefix=prefix)
+    state |= interop.to_torch_state_dict(LSTM, prefix=f"{prefix[:-1]}_2_")
+    state |= dict.fromkeys([f"{prefix[:-1]}_norm.weight", "model.gain", "step", 0], draw(3))
+    assert_same(interop.from_torch(state, prefix=prefix), GRU)
+    with pytest.raises(ValueError, match=rf"unknown \['{prefix}gain'\]"):
+        interop.from_torch(state | {f"{prefix}gain": draw(3)}, prefix=prefix)
 
 
 def test_a_file_is_never_unpickled(tmp_path):

@@ -1,5 +1,7 @@
 """Against PyTorch itself."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -171,6 +173,69 @@ def test_a_parametrised_weight_is_read_as_it_is_used():
     assert_close(run(interop.from_torch(module))[1], run_packed(module, None)[1])
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_reading_spectral_norm_leaves_the_module_as_it_was(training):
+    torch.manual_seed(0)
+    module = nn.utils.parametrizations.spectral_norm(make("GRU"), "weight_hh_l0").train(training)
+    with torch.no_grad():  # So that the power iteration has far to go.
+        module.parametrizations.weight_hh_l0.original.add_(torch.tensor(Draw(4)(15, HIDDEN)))
+    before = copy.deepcopy(dict(module.state_dict()))
+    layer = interop.from_torch(module)
+    assert_same(dict(module.state_dict()), before)
+    assert {part.training for part in module.modules()} == {training}
+    assert_close(run(layer)[1], run_packed(module.eval(), None)[1])
+
+
+def test_dropout_on_a_weight_is_not_frozen_in():
+    module = make("GRU")
+    nn.utils.parametrize.register_parametrization(module, "weight_hh_l0", nn.Dropout())
+    before = torch.get_rng_state()
+    with pytest.raises(ValueError, match="`weight_hh_l0` is random"):
+        interop.from_torch(module.train())
+    assert torch.equal(torch.get_rng_state(), before)
+    assert_close(run(interop.from_torch(module.eval()))[1], run_packed(module, None)[1])
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_a_state_dict_with_a_parametrised_level_is_refused(level):
+    module = make("GRU", num_layers=2, bias=False)
+    for name in "weight_ih", "weight_hh":
+        nn.utils.parametrizations.weight_norm(module, f"{name}_l{level}")
+    with pytest.raises(ValueError, match=rf"unknown .*parametrizations\.weight_hh_l{level}"):
+        interop.from_torch(module.state_dict())
+    assert_close(run(interop.from_torch(module))[1], run_packed(module, None)[1])
+
+    state = nn.ModuleDict({"normed": module, "plain": make("LSTM")}).state_dict()
+    with pytest.raises(ValueError, match=r"must be one of \['normed.', 'plain.'\]"):
+        interop.from_torch(state)
+    assert_same(interop.from_torch(state, prefix="plain"), interop.from_torch(make("LSTM")))
+
+
+def test_a_module_that_was_changed_after_it_was_made():
+    module = make("RNN")
+    module.nonlinearity = "relu"  # PyTorch goes on with tanh.
+    assert_close(run(interop.from_torch(module))[1], run_packed(module, None)[1])
+
+    usual = module.forward
+    module.forward = lambda inputs: usual(2 * inputs)
+    with pytest.raises(ValueError, match=r"overrides `RNN\.forward`"):
+        interop.from_torch(module)
+    module.forward = usual
+    assert_same(interop.from_torch(module), interop.from_torch(make("RNN")))
+
+    shortened = make("GRU", num_layers=2)
+    shortened.num_layers = 1
+    with pytest.raises(ValueError, match=r"'weight_ih_l1'.* leave unused"):
+        interop.from_torch(shortened)
+
+
+def test_a_hook_for_all_modules_is_refused():
+    hooks = nn.modules.module
+    for register in hooks.register_module_forward_hook, hooks.register_module_forward_pre_hook:
+        with register(lambda *_: None), pytest.raises(ValueError, match="has a forward hook"):
+            interop.from_torch(make("GRU"))
+
+
 def test_modules_that_compute_something_else_are_refused():
     class Doubled(nn.GRU):
         def forward(self, inputs):
@@ -178,6 +243,13 @@ def test_modules_that_compute_something_else_are_refused():
 
     with pytest.raises(ValueError, match=r"overrides `GRU\.forward`"):
         interop.from_torch(Doubled(2, 3))
+
+    class Wrapped(nn.GRU):
+        def __call__(self, inputs):
+            return super().__call__(2 * inputs)
+
+    with pytest.raises(ValueError, match=r"overrides `GRU\.__call__`"):
+        interop.from_torch(Wrapped(2, 3))
     pruned = pytest.importorskip("torch.nn.utils.prune").identity(make("GRU"), "weight_hh_l0")
     with pytest.raises(ValueError, match="`weight_hh_l0` is set by a hook"):
         interop.from_torch(pruned)
