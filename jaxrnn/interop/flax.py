@@ -68,9 +68,9 @@ def from_flax(module: Any, variables: Any = None, *, ignore_initial_state: bool 
                     "parameters for each. Give each direction a cell of its own."
                 )
             stored = [stored[0] or stored[1]] * 2
-        halves = map(read, rnns, stored)
-        # Flax's `Bidirectional` overrides the direction of each.
-        return Bidirectional(*(h.layer if isinstance(h, Reversed) else h for h in halves))
+        # Flax's `Bidirectional` overrides the direction of an `RNN`, but not of another like it.
+        first, second = (h.layer if isinstance(h, Reversed) else h for h in map(read, rnns, stored))
+        return Bidirectional(first, Reversed(second) if type(second) is Bidirectional else second)
 
     return read(module, variables)
 

@@ -70,6 +70,12 @@ def _stored_weights(api: Any, cell: Any, parts: list[Dense], params: Any) -> dic
                     f"`{part.name}` must be an `nnx.Linear` with the usual `dot_general`, got "
                     f"{class_name(dense)}. Quantised and adapted layers are not supported."
                 )
+            usual = package("flax.nnx.nn.dtypes").promote_dtype
+            if dense.promote_dtype is not usual:
+                raise ValueError(
+                    f"`{part.name}` has a `promote_dtype` of its own, which may change its inputs "
+                    "and weights. If it does not, copy the weights into a cell without one."
+                )
             held |= {f"{part.name}/kernel": dense.kernel, f"{part.name}/bias": dense.bias}
         return {name: param.get_value() for name, param in held.items() if param is not None}
     if params is None and cell.scope is not None:

@@ -13,14 +13,17 @@ from jaxrnn.cells import Cell
 from jaxrnn.cells.activations import Activation
 from jaxrnn.interop import layouts
 from jaxrnn.interop.activations import formula_of, function_of
-from jaxrnn.interop.foreign import class_name, known_class, package, to_numpy
+from jaxrnn.interop.foreign import check_no_hooks, class_name, known_class, package, to_numpy
 from jaxrnn.interop.layouts import CELLS, KERAS, Arrays, Kind
 from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack, check_layer
 
 _CLASSES: dict[Kind, str] = {"LSTM": "LSTM", "GRU": "GRU", "RNN": "SimpleRNN"}
 _CELL_KINDS: dict[str, Kind] = {f"{name}Cell": kind for kind, name in _CLASSES.items()}
 _WRAPPERS = (*_CLASSES.values(), "RNN")
-_METHODS = ("call", "inner_loop", "get_initial_state")  # Those that decide what is computed.
+_METHODS = (  # Those that decide what is computed.
+    *("__call__", "call", "inner_loop", "get_initial_state"),
+    *("_compute_carry_and_output", "_compute_carry_and_output_fused"),
+)
 _FUNCTIONS = {"activation_fn": "activation", "gate_fn": "recurrent_activation"}
 _OPTIONS = ("reset_after", "recurrent_dropout")  # Named alike on both sides.
 
@@ -53,7 +56,8 @@ def from_keras(layer: Any, *, deterministic: bool = False) -> Layer:
     keras = sys.modules.get("keras")
     if keras is None or not isinstance(layer, keras.Layer):
         raise TypeError(f"`layer` must be a Keras 3 layer, got {class_name(layer)}.")
-    if known_class(layer, keras, ["Sequential"], "call"):
+    check_no_hooks(layer, "Remove the hook.")
+    if known_class(layer, keras, ["Sequential"], "__call__", "call"):
         return _read_sequential(keras, layer, deterministic)
 
     others = ("Bidirectional", "StackedRNNCells")

@@ -82,11 +82,12 @@ def test_a_cell_comes_in_and_goes_back(api, name, options):
 
 @both
 def test_directions_come_in(api):
-    lstm, gru = make(api, "OptimizedLSTMCell"), make(api, "GRUCell")
+    lstm, gru, simple = (make(api, f"{name}Cell") for name in ("OptimizedLSTM", "GRU", "Simple"))
     for module in (
         api.RNN(gru, reverse=True, keep_order=True),
         api.Bidirectional(api.RNN(lstm, reverse=True), api.RNN(gru)),
         api.Bidirectional(api.RNN(gru), api.RNN(gru)),
+        api.Bidirectional(api.RNN(gru), api.Bidirectional(api.RNN(lstm), api.RNN(simple))),
     ):
         theirs = with_variables(module)
         check(interop.from_flax(*theirs), *theirs)
@@ -151,6 +152,7 @@ def test_one_cell_is_not_given_the_parameters_of_two():
         (nnx.LoRALinear, {"lora_rank": 1}, r"overrides `Linear\.__call__`"),
         (nnx.LinearGeneral, {}, "`dense_i` must be an `nnx.Linear`"),
         (nnx.Linear, {"dot_general": lambda *a, **k: jax.lax.dot_general(*a, **k).round()}, "dot_"),
+        (nnx.Linear, {"promote_dtype": lambda a, dtype: [x.round() for x in a]}, "promote_dtype"),
         (nnx.Linear, {}, "`dense_i/kernel` has a shape but no values"),
     ],
 )

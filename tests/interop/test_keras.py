@@ -161,6 +161,22 @@ class LearnedStart(layers.GRU):
         return [keras.ops.ones((batch_size, self.units))]
 
 
+class Wrapped(layers.GRU):
+    def __call__(self, inputs):
+        return super().__call__(2 * inputs)
+
+
+class NoMemory(layers.LSTMCell):
+    def _compute_carry_and_output_fused(self, z, c):
+        return super()._compute_carry_and_output_fused(z, 0 * c)
+
+
+def patched():
+    layer = built(plain())
+    layer.cell.call = lambda inputs, states, training=False: (states[0], states)
+    return layer
+
+
 def sequential(*parts):
     return keras.Sequential([keras.Input((None, FEATURES)), *parts])
 
@@ -180,6 +196,9 @@ def plain(**options):
             lambda: sequential(sequential(plain(), plain(go_backwards=True)), plain()),
             "go_backwards",
         ),
+        (lambda: Wrapped(HIDDEN), r"overrides `GRU\.__call__`"),
+        (lambda: layers.RNN(NoMemory(HIDDEN)), r"overrides `LSTMCell\._compute_carry"),
+        (patched, r"overrides `GRUCell\.call`"),
         (lambda: LearnedStart(HIDDEN), r"overrides `GRU\.get_initial_state`"),
         (lambda: sequential(plain(), layers.Dropout(0.5, name="last")), r"last\.rate=0\.5"),
         (lambda: sequential(plain(), layers.ReLU(name="head")), "`head` is a .*ReLU"),
