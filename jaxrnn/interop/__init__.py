@@ -8,6 +8,8 @@ torch_import, torch_export            PyTorch
 keras                                 Keras
 flax, flax_cells                      Flax's wrappers; its cells
 onnx_graph, onnx_nodes, onnx_export   ONNX: finding nodes; a node and its layer; writing a model
+onnx_values, onnx_folding             a graph's values; computing those that are stored
+onnx_states, onnx_loops               what must not be lost: initial states; other recurrences
 layouts                               the order of gates and the place of biases
 activations                           each framework's activations, as JAX functions
 carries                               states, which the frameworks order differently

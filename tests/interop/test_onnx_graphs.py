@@ -1,13 +1,21 @@
 """Where a model may keep its nodes and weights, and damaged files."""
 
-import io
-
 import numpy as np
 import pytest
 
 from jaxrnn import interop
-from tests.interop.common import FEATURES, HIDDEN, INPUTS, assert_same
-from tests.interop.onnx_models import declare, helper, model_of, onnx, recurrent, tensor
+from tests.interop.common import FEATURES, HIDDEN, Draw, assert_close, assert_same, run
+from tests.interop.onnx_models import (
+    declare,
+    export,
+    helper,
+    joined,
+    model_of,
+    onnx,
+    recurrent,
+    run_model,
+    tensor,
+)
 
 NODE, STORED, FED = recurrent("GRU")
 make = helper.make_node
@@ -141,13 +149,76 @@ def test_a_state_that_does_not_fit_the_weights():
             interop.from_onnx(model)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore:You are using the legacy")
-@pytest.mark.filterwarnings("ignore:Exporting a model to ONNX with a batch_size other than 1")
-@pytest.mark.filterwarnings("ignore:Converting a tensor to a Python boolean")
 @pytest.mark.parametrize("folded", [True, False])
 def test_what_pytorch_exports(folded):
+    module = pytest.importorskip("torch").nn.LSTM(FEATURES, HIDDEN, 2, bidirectional=True)
+    layers = interop.from_onnx(export(module, FED["X"], do_constant_folding=folded))
+    assert_same(tuple(layers), interop.from_torch(module).layers)
+
+
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_weight_norm_as_pytorch_exports_it(dim):
     torch = pytest.importorskip("torch")
-    module, file = torch.nn.LSTM(FEATURES, HIDDEN, 2, bidirectional=True), io.BytesIO()
-    options = {"dynamo": False, "do_constant_folding": folded}
-    torch.onnx.export(module, (torch.tensor(INPUTS),), file, **options)
-    assert_same(tuple(interop.from_onnx(file.getvalue())), interop.from_torch(module).layers)
+    torch.manual_seed(0)
+    module = torch.nn.GRU(FEATURES, HIDDEN)
+    torch.nn.utils.parametrizations.weight_norm(module, "weight_hh_l0", dim)
+    with torch.no_grad():
+        module.parametrizations.weight_hh_l0.original0.mul_(2)
+    model = export(module, FED["X"], do_constant_folding=False)
+    assert "ReduceL2" in {node.op_type for node in model.graph.node}
+    (layer,), (expected, _) = interop.from_onnx(model), module(torch.tensor(FED["X"]))
+    assert_close(run(layer, lengths=None)[1], expected.swapaxes(0, 1))
+
+
+COMPUTED = {
+    "unit rows": [make("LpNormalization", ["v"], ["R"])],
+    "a norm spelled out": [
+        make("ReduceSumSquare", ["v"], ["squares"], axes=[2]),
+        make("Sqrt", ["squares"], ["norm"]),
+        make("Div", ["v", "norm"], ["R"]),
+    ],
+    "low rank": [make("MatMul", ["a", "b"], ["change"]), make("Add", ["v", "change"], ["R"])],
+    "pruned": [
+        make("Abs", ["v"], ["size"]),
+        make("Greater", ["size", "half"], ["kept"]),
+        make("Where", ["kept", "v", "zero"], ["R"]),
+    ],
+    "deeper than Python's stack": [
+        make("Neg", [f"v{i}" if i else "v"], [f"v{i + 1}" if i < 1100 else "R"])
+        for i in range(1101)
+    ],
+}
+PARTS = {"v": STORED["R"], "a": STORED["W"], "b": Draw(3)(FEATURES, HIDDEN)}
+PARTS |= {"half": np.float32(0.5), "zero": np.float32(0)}
+
+
+@pytest.mark.parametrize("case", COMPUTED)
+def test_a_weight_computed_from_stored_tensors(case):
+    model = model_of([*COMPUTED[case], NODE], without("R") | PARTS, FED)
+    (layer,), (y,) = interop.from_onnx(model), run_model(model, FED)
+    assert_close(run(layer, FED["h"][0])[1], joined(y))
+
+
+@pytest.mark.parametrize(
+    ("node", "message"),
+    [
+        (make("RandomNormalLike", ["v"], ["R"]), "a RandomNormalLike node"),
+        (make("Dropout", ["v"], ["R"]), "a Dropout node"),
+        (make("Mul", ["v", "gain"], ["R"]), "depends on `gain`"),
+        (make("Abs", ["v"], ["R"], domain="own"), r"a own\.Abs node"),
+        (make("LpNormalization", ["v"], ["R"], p=1), "only with `p=2`"),
+    ],
+)
+def test_a_weight_that_cannot_be_worked_out(node, message):
+    with pytest.raises(ValueError, match=f"`R` cannot be read.*{message}"):
+        interop.from_onnx(model_of([node, NODE], without("R") | PARTS, {"gain": np.float32(2)}))
+
+
+def test_a_node_in_a_function_that_cannot_be_inlined_is_not_skipped():
+    opsets = [helper.make_opsetid("", 14), helper.make_opsetid("own", 1)]
+    newer = [helper.make_opsetid("", 15)]
+    function = helper.make_function("own", "Encoder", NODE.input, ["Y"], [NODE], newer)
+    call = make("Encoder", NODE.input, ["Z"], domain="own")
+    model = model_of([call, NODE], STORED, FED, opset_imports=opsets, functions=[function])
+    with pytest.raises(ValueError, match="function 'Encoder' has a GRU node"):
+        interop.from_onnx(model)
