@@ -202,6 +202,10 @@ def both_ways(forward: Node, backward: Node) -> Node | None:
     first, second = forward.attributes, backward.attributes
     if forward.kind != backward.kind or any(first.get(k) != second.get(k) for k in shared):
         return None
+    # ONNX Runtime 1.20 to 1.26 look an RNN's alpha and beta up by direction, and abort the process
+    # if only one direction has put one in the list.
+    if forward.kind == "RNN" and any(len(first[name]) != len(second[name]) for name in _LISTS):
+        return None
     attributes = first | {name: first[name] + second[name] for name in ("activations", *_LISTS)}
     weights = {
         name: np.concatenate(

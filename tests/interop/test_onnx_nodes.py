@@ -67,7 +67,7 @@ def check_export(layer, lengths=LENGTHS):
         ("GRU", BOTH | activations("sigmoid softplus Sigmoid ThresholdedRelu", [0.2])),
         ("RNN", {"direction": "reverse"}),
         ("RNN", {"clip": 0.6} | activations("Relu Tanh")),
-        ("RNN", BOTH | activations("Tanh LeakyRelu", [0.3])),
+        ("RNN", BOTH | activations("Elu LeakyRelu", [0.7, 0.3])),
     ],
     ids=str,
 )
@@ -84,6 +84,28 @@ def test_a_node_comes_in_and_goes_back(op, options):
     assert_same(again, layer)
     assert_same(pickle.loads(pickle.dumps(layer)), layer)
     assert hash(jax.tree.structure(again)) == hash(jax.tree.structure(layer))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        activations("Tanh LeakyRelu", [0.3]),
+        activations("Elu Relu", [0.7]),
+        activations("LeakyRelu HardSigmoid", [0.3, 0.4], [0.6]),
+    ],
+    ids=str,
+)
+def test_elman_directions_with_unlike_parameters_go_out_as_two_nodes(options):
+    # As one node they abort ONNX Runtime 1.20 to 1.26, so only the export is run.
+    node, stored, _ = recurrent("RNN", **BOTH, **options)
+    (layer,) = interop.from_onnx(model_of([node], stored))
+    halves = [layer.forward, jaxrnn.Reversed(layer.backward)]
+    assert_same(interop.from_onnx(interop.to_onnx(layer)), halves)
+    written = [n for n in check_export(layer).graph.node if n.op_type == "RNN"]
+    for name, expected in options.items():
+        lists = [a for n in written for a in n.attribute if a.name == name]
+        got = [v for a in lists for v in (*a.floats, *map(bytes.decode, a.strings))]
+        assert got == pytest.approx(expected)
 
 
 def test_a_clipped_lstm_trains_by_default():
