@@ -56,6 +56,12 @@ def where_rows(flags: Array, values: Array, others: Any) -> Array:
 @functools.partial(jax.jit, static_argnames="size")
 def collect(values: Array, starts: Array, lengths: Array, size: int) -> tuple[Array, Array]:
     """Lays the runs of frames that begin at `starts` end to end. Returns `(values, offsets)`."""
+    index, used, offsets = lay_out(starts, lengths, size)
+    return pick(values, index, used), offsets
+
+
+def lay_out(starts: Array, lengths: Array, size: int) -> tuple[Array, Array, Array]:
+    """For `collect`: where each frame comes from, whether it is used, and the offsets."""
     offsets = jnp.minimum(accumulate(lengths), size)
     sequence, step, used = locate(offsets, size)
-    return pick(values, pick(starts, sequence, used) + step, used), offsets
+    return pick(starts, sequence, used) + step, used, offsets

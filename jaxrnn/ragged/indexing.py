@@ -10,7 +10,7 @@ from jaxtyping import ArrayLike, Integer, Shaped
 from jaxrnn import checks
 from jaxrnn.checks import Numbers
 from jaxrnn.engines import sharding
-from jaxrnn.ragged import arguments
+from jaxrnn.ragged import arguments, sums
 from jaxrnn.ragged.frames import locate
 
 
@@ -22,7 +22,8 @@ def sequence_scatter(
 ) -> Shaped[Array, "rows ..."]:
     """`out[s, ids[k]] += updates[k]` for each `k` in sequence `s`, as in PaddlePaddle.
 
-    Duplicates accumulate. Sequences may be empty, and fewer than the rows.
+    Duplicates accumulate, floats in at least 32 bits. Sequences may be empty, and fewer than the
+    rows.
 
     Args:
         x: What is added to. The result has its shape and dtype.
@@ -101,7 +102,7 @@ def _can_add(updates: Numbers, dtype: Any) -> bool:
     return updates.dtype == dtype or checks.first_outside(updates, limits.min, limits.max) is None
 
 
-def _places(x: Array, ids: Array, offsets: Array) -> tuple[Array, Array]:
+def _places(x: Array, ids: Array, offsets: Array) -> sums.Places:
     """The row and the column of each id. Where there is none, the row is beyond the last."""
     sequence, _, used = locate(offsets, len(ids))
     valid = used & (ids >= 0) & (ids < arguments.row_size(x))
@@ -112,22 +113,20 @@ def _as_matrix(x: Array) -> Array:
     return x.reshape(len(x), arguments.row_size(x))
 
 
-def _gather(x: Array, places: tuple[Array, Array]) -> Array:
-    if not x.size:
-        return jnp.zeros(places[0].shape, x.dtype)
-    return _as_matrix(x).at[places].get(mode="fill", fill_value=0)
+def _gather(x: Array, places: sums.Places) -> Array:
+    return sums.read_at(_as_matrix(x), places, most=len(places[0]))
 
 
 @jax.custom_vjp
-def _scatter(x: Array, updates: Array, places: tuple[Array, Array]) -> Array:
-    return _as_matrix(x).at[places].add(updates, mode="drop").reshape(x.shape)
+def _scatter(x: Array, updates: Array, places: sums.Places) -> Array:
+    return sums.add_at(_as_matrix(x), places, updates).reshape(x.shape)
 
 
-def _scatter_forward(x: Array, updates: Array, places: tuple[Array, Array]) -> tuple[Array, Any]:
+def _scatter_forward(x: Array, updates: Array, places: sums.Places) -> tuple[Array, Any]:
     return _scatter(x, updates, places), places
 
 
-def _scatter_backward(places: tuple[Array, Array], d_out: Array) -> tuple[Array, Array, None]:
+def _scatter_backward(places: sums.Places, d_out: Array) -> tuple[Array, Array, None]:
     return d_out, _gather(d_out, places), None
 
 

@@ -9,8 +9,8 @@ from jax import Array
 from jaxtyping import ArrayLike, Integer, Shaped
 
 from jaxrnn import checks
-from jaxrnn.ragged import arguments
-from jaxrnn.ragged.frames import collect, flatten_rows, locate, pick, settle, where_rows
+from jaxrnn.ragged import arguments, sums
+from jaxrnn.ragged.frames import collect, flatten_rows, lay_out, locate, pick, settle, where_rows
 
 
 def to_padded(
@@ -126,7 +126,9 @@ def _from_padded(padded: Array, lengths: Array, size: int) -> tuple[Array, Array
 def _take(values: Array, offsets: Array, indices: Array, size: int) -> tuple[Array, Array]:
     offsets, valid = settle(offsets, len(values)), indices >= 0
     starts, lengths = (pick(part, indices, valid) for part in (offsets[:-1], jnp.diff(offsets)))
-    return collect(values, starts, lengths, size)
+    index, used, offsets = lay_out(starts, lengths, size)
+    places = (jnp.where(used, index, len(values)),)
+    return sums.read_at(values, places, most=len(indices)), offsets
 
 
 @jax.jit

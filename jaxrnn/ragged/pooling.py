@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import ArrayLike, Integer, Shaped
 
 from jaxrnn import checks
-from jaxrnn.ragged import arguments
+from jaxrnn.ragged import arguments, sums
 from jaxrnn.ragged.frames import flatten_rows, locate, pick, settle, where_rows
 
 Pooling = Literal["sum", "mean", "max", "first", "last"]
@@ -62,10 +62,25 @@ def _pool(values: Array, offsets: Array, how: Pooling) -> Array:
     lengths = jnp.diff(offsets)
     if how in ("first", "last"):
         return end_frames(values, offsets[:-1], lengths, how)
+    reduce = _max_sequences if how == "max" else sums.sum_sequences
+    return _reduce(lambda wide: reduce(wide, offsets), values, lengths, how)
+
+
+@jax.custom_jvp
+def _max_sequences(values: Array, offsets: Array) -> Array:
+    (sequence, _, used), count = locate(offsets, len(values)), len(offsets) - 1
+    return jax.ops.segment_max(values, jnp.where(used, sequence, count), count)
+
+
+@_max_sequences.defjvp
+def _max_sequences_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """JAX's own rule would count the ties, and add their tangents, in one running sum."""
+    (values, offsets), highest = primals, _max_sequences(*primals)
     sequence, _, used = locate(offsets, len(values))
-    reduce = jax.ops.segment_max if how == "max" else jax.ops.segment_sum
-    ids = jnp.where(used, sequence, len(lengths))
-    return _reduce(lambda wide: reduce(wide, ids, len(lengths)), values, lengths, how)
+    tied = values == pick(highest, sequence, used)
+    ties = jnp.maximum(sums.sum_sequences(tied.astype(jnp.int32), offsets), 1)
+    shared = sums.sum_sequences(jnp.where(tied, tangents[0], 0), offsets)
+    return highest, shared / ties.astype(shared.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="how")
