@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -88,8 +89,29 @@ def operator(
 
 
 def outer(values: Array, d_results: Array) -> Array:
-    """`valuesᵀ @ d_results`: the gradient of a matrix, summed over the batch."""
-    return jnp.einsum("...i,...j->ij", values, d_results, out_sharding=sharding.replicated(values))
+    """`valuesᵀ @ d_results`: the gradient of a matrix, summed over the batch.
+
+    One product may keep a single running sum, which is 1% off after a million rows. So a large
+    batch is multiplied in blocks. Wide products need fewer: XLA divides them further itself.
+    """
+    values, d_results = jnp.atleast_2d(values, d_results)
+    rows = max(256, 32 * min(values.shape[1], d_results.shape[1]))
+    summed = sharding.replicated(values)
+    if len(values) <= rows:
+        return jnp.einsum("ri,rj->ij", values, d_results, out_sharding=summed)
+
+    def in_blocks(*pair: Array) -> Array:
+        # No block spans two shards of the batch, or XLA would gather it.
+        shards = math.gcd(len(values), jax.typeof(values).sharding.mesh.size or 1)
+        count, rest = divmod(len(values) // shards, rows)
+        split = [a.reshape(shards, len(a) // shards, a.shape[1]) for a in pair]
+        blocks = (a[:, rest:].reshape(shards, count, rows, a.shape[2]) for a in split)
+        rests = jnp.einsum("sri,srj->ij", *(a[:, :rest] for a in split))
+        return jnp.einsum("sbri,sbrj->sbij", *blocks).sum((0, 1)) + rests
+
+    if summed is None:
+        return in_blocks(values, d_results)
+    return jax.sharding.auto_axes(out_sharding=summed)(in_blocks)(values, d_results)
 
 
 def batch_sum(d_results: Array) -> Array:
