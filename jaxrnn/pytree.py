@@ -47,9 +47,7 @@ class Pytree:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
-            # Pickles from 0.1.0 hold the names of `activation_fn` and `gate_fn` as plain strings.
-            named = isinstance(value, str if name.endswith("_fn") else FunctionName)
-            vars(self)[name] = FunctionName(value).resolve() if named else value
+            vars(self)[name] = value.resolve() if isinstance(value, FunctionName) else value
 
 
 Node = TypeVar("Node", bound=Pytree)

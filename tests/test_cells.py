@@ -84,13 +84,6 @@ def test_a_copy_has_the_same_structure(clone):
     assert_same_bits(clone(cell), cell)
 
 
-def test_the_state_in_a_pickle_of_the_first_release_still_loads():
-    cell, loaded = Case("lstm").layer, object.__new__(jaxrnn.LSTMCell)
-    weights = {name: getattr(cell, name) for name in ("w_x", "w_h", "b_x", "b_h")}
-    loaded.__setstate__(weights | {"activation_fn": "jax.numpy:tanh", "gate_fn": "jax.nn:sigmoid"})
-    assert jax.tree.structure(loaded) == jax.tree.structure(cell)
-
-
 def test_optax_updates_a_layer():
     case, optimizer = Case(("bidirectional", "gru", "lstm")), optax.sgd(0.5)
     updates, _ = optimizer.update(case.run()[2], optimizer.init(case.layer))
