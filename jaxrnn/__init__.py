@@ -1,7 +1,7 @@
 """Recurrent primitives for JAX. The Flax modules are in `jaxrnn.nnx` and `jaxrnn.linen`."""
 
 from jaxrnn import exporting, interop, ops, ragged
-from jaxrnn.cells import Cell, ElmanCell, GRUCell, LSTMCarry, LSTMCell, Product
+from jaxrnn.cells import Cell, ElmanCell, FunctionCell, GRUCell, LSTMCarry, LSTMCell, Product
 from jaxrnn.engines import EngineChoice, which_engines
 from jaxrnn.gradcheck import GradientReport, check_gradients
 from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack
@@ -16,6 +16,7 @@ __all__ = [
     "Cell",
     "ElmanCell",
     "EngineChoice",
+    "FunctionCell",
     "GRUCell",
     "GradientReport",
     "LSTMCarry",

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrnn import checks
-from jaxrnn.cells import Carry
-from jaxrnn.layers import Layer, noise_sources
+from jaxrnn.cells import Carry, Cell, FunctionCell
+from jaxrnn.layers import Layer, check_layer, first_cell, has_function, noise_sources
 
 Shape = tuple[int, ...]
 
@@ -26,9 +26,93 @@ def sequence_axes(time_major: bool) -> tuple[str, ...]:
     return "*batch", "time", "features"
 
 
-def as_inputs(name: str, value: Any, layer: Layer, axes: tuple[str, ...]) -> Array:
-    """Checks floating inputs whose axes are named `axes`, "*batch" among them."""
-    inputs = checks.as_array(name, value, _PAD)
+def as_layer(layer: Layer) -> Layer:
+    """Checks a layer, and returns one whose leaves can all be traced."""
+    check_layer("layer", layer)
+    if not has_function(layer):
+        return layer
+    return jax.tree.map(_traceable, layer, is_leaf=lambda node: isinstance(node, FunctionCell))
+
+
+def _traceable(node: Any) -> Any:
+    return node.traceable() if isinstance(node, FunctionCell) else node
+
+
+def as_inputs(
+    name: str, value: Any, layer: Layer, axes: tuple[str, ...]
+) -> tuple[Any, Shape | None]:
+    """Checks inputs whose axes are named `axes`, "*batch" among them and "features" last.
+
+    Returns them and their shape without the features, or `None` if they have no array.
+    """
+    cell = first_cell(layer)
+    if isinstance(cell, Cell):
+        inputs = _as_vectors(name, value, layer, axes)
+        return inputs, inputs.shape[:-1]
+
+    shapes: dict[Shape, str] = {}
+
+    def convert(name: str, value: Any, frame: jax.ShapeDtypeStruct) -> Array:
+        array = _of_kind(name, _as_one_array(name, value), frame.dtype, "the cell's `frame`")
+        leading = array.ndim - frame.ndim
+        if leading < len(axes) - 2 or array.shape[leading:] != frame.shape:
+            layout = ", ".join([*axes[:-1], *map(str, frame.shape)])
+            raise ValueError(
+                f"`{name}` must be [{layout}], to match the cell's `frame`, got shape "
+                f"{array.shape}. A `frame` is one step of one row, with no batch or time axis."
+            )
+        shapes.setdefault(array.shape[:leading], name)
+        return array
+
+    inputs = checks.map_like(name, value, cell.frame, convert, "Follow the cell's `frame`.")
+    if len(shapes) > 1:
+        (one, first), (other, second), *_ = shapes.items()
+        raise ValueError(
+            f"`{first}` and `{second}` must agree on their axes [{', '.join(axes[:-1])}], got {one} "
+            f"and {other}. They are never broadcast."
+        )
+    return inputs, next(iter(shapes), None)
+
+
+def handed_on(name: str, inputs: Any, cell: Cell | FunctionCell, frames: Shape) -> Any:
+    """Checks what a cell inside a layer is given."""
+    try:
+        inputs, found = as_inputs("inputs", inputs, cell, ("*batch", "features"))
+        if found not in (None, frames):
+            raise ValueError(f"Less a frame's axes, their shape is {found}, and not {frames}.")
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"`{name}` cannot take what it is handed. {error}") from None
+    return inputs
+
+
+def _as_one_array(name: str, value: Any) -> Array:
+    if isinstance(value, tuple) and any(getattr(part, "ndim", 0) for part in value):
+        raise TypeError(
+            f"`{name}` must be one array, got {checks.describe(value)} arrays. For several inputs, "
+            "join their features or write a `FunctionCell`; for a batch, stack them."
+        )
+    return checks.as_leaf(name, value, _PAD)
+
+
+def _of_kind(name: str, array: Array, dtype: Any, example: str) -> Array:
+    """Integers of any type become those of the example. Floats stay as wide as they are."""
+    kind = checks.kind_of(dtype)
+    if array.size and checks.kind_of(array.dtype) != kind:
+        raise TypeError(f"`{name}` must be {kind}, as in {example}, got {array.dtype}.")
+    if kind == "integer" and array.dtype != dtype:
+        limits = jnp.iinfo(dtype)
+        if (stray := checks.first_outside(array, limits.min, limits.max)) is not None:
+            raise ValueError(
+                f"`{name}` holds {stray}, which does not fit the {dtype} of {example}."
+            )
+    exact = kind == "integer" or checks.kind_of(array.dtype) != kind
+    return array.astype(dtype) if exact and array.dtype != dtype else array
+
+
+def _as_vectors(name: str, value: Any, layer: Layer, axes: tuple[str, ...]) -> Array:
+    inputs = checks.as_array(
+        name, _as_one_array(name, value) if isinstance(value, tuple) else value, _PAD
+    )
     layout = f"[{', '.join(axes)}]"
     if not jnp.issubdtype(inputs.dtype, jnp.floating):
         fix = "Embed token ids first, and convert measurements with `.astype(float)`."
@@ -43,7 +127,11 @@ def as_inputs(name: str, value: Any, layer: Layer, axes: tuple[str, ...]) -> Arr
     if inputs.shape[-1] != layer.in_features:
         fix = f"Put the features last, or make the layer with `in_features={inputs.shape[-1]}`."
         stepping = name == "inputs" and "time" not in axes
-        if stepping and inputs.shape[-1] in jax.tree.leaves(layer.carry_features):
+        if (
+            stepping
+            and not has_function(layer)
+            and inputs.shape[-1] in jax.tree.leaves(layer.carry_features)
+        ):
             fix = "This looks like a carry: that comes first, and the inputs second."
         raise ValueError(
             f"`{name}` must be {layout} with the layer's {layer.in_features} features, got shape "
@@ -70,11 +158,11 @@ def as_lengths(value: Any, batch: Shape, steps: int) -> Any:
     return checks.as_int32(lengths)
 
 
-def as_flags(name: str, value: Any, inputs: Array) -> Array | None:
+def as_flags(name: str, value: Any, expected: Shape) -> Array | None:
     """Checks a `mask` or a `reset`."""
     if value is None:
         return None
-    flags, expected = checks.as_array(name, value, _PAD), inputs.shape[:-1]
+    flags = checks.as_array(name, value, _PAD)
     if flags.size and flags.dtype != bool:
         lengths = name == "mask" and 0 < flags.ndim < len(expected)
         fix = "Pass lengths as `seq_lengths`." if lengths else f"Pass `{name} != 0`."
@@ -83,53 +171,53 @@ def as_flags(name: str, value: Any, inputs: Array) -> Array | None:
         transposed = flags.shape == expected[::-1]
         fix = f"Pass `{name}.T`, or check `time_major`." if transposed else "It is never broadcast."
         raise ValueError(
-            f"`{name}` must have the shape of `inputs` without its last axis, {expected}, got "
+            f"`{name}` must have the shape of `inputs` without their features, {expected}, got "
             f"{flags.shape}. {fix}"
         )
     return flags.astype(bool)
 
 
-def as_carry(name: str, value: Any, features: Any, batch: Shape) -> Carry:
-    """Checks a carry against a layer's `carry_features`, and returns it in that structure."""
+def as_carry(name: str, value: Any, layer: Layer, *batches: Shape) -> Carry | None:
+    """Checks a carry, each of whose arrays has one of these batch shapes."""
+    if value is None:
+        return None
+
+    def convert(name: str, value: Any, row: int | jax.ShapeDtypeStruct) -> Array:
+        shapes = [(*batch, *((row,) if isinstance(row, int) else row.shape)) for batch in batches]
+        try:
+            carry = checks.as_leaf(name, value)
+        except ValueError:
+            carry = None
+        if carry is None or carry.shape not in shapes:
+            layout = "[*batch, hidden] = " if isinstance(row, int) and len(shapes) == 1 else ""
+            raise ValueError(
+                f"`{name}` must be an array of shape {layout}{' or '.join(map(str, shapes))}, got "
+                f"{checks.describe(value)}. It has no axis for layers or directions, and is never "
+                "broadcast."
+            )
+        if not isinstance(row, int):
+            return _as_carry_of(name, carry, row.dtype)
+        if checks.kind_of(carry.dtype) in ("complex", "random keys"):
+            raise TypeError(f"`{name}` must be real, got {carry.dtype}.")
+        return carry
+
+    fix = "`initialize_carry(layer, frame)` shows the structure of the carries."
     try:
-        return _as_carry(name, value, features, batch)
+        return checks.map_like(name, value, layer.carry_features, convert, fix)
     except ValueError as error:
-        pair = isinstance(value, tuple | list) and len(value) == 2
-        if pair and all(getattr(part, "ndim", None) == len(batch) + 2 for part in value):
+        pair = isinstance(value, tuple | list) and len(value) == 2 and not has_function(layer)
+        if pair and all(getattr(part, "ndim", None) == len(batches[0]) + 2 for part in value):
             raise ValueError(f"{error} {_TORCH_STATE}") from None
         raise
 
 
-def _as_carry(name: str, value: Any, features: Any, batch: Shape) -> Carry:
-    if isinstance(features, tuple):
-        fields = getattr(features, "_fields", None)
-        named = getattr(value, "_fields", fields)
-        if not isinstance(value, tuple | list) or len(value) != len(features) or named != fields:
-            expected = f"({', '.join(fields)})" if fields else f"of {len(features)} carries"
-            raise ValueError(
-                f"`{name}` must be a tuple {expected}, got {checks.describe(value)}. "
-                "`initialize_carry(layer, frame)` shows the structure."
-            )
-        parts = [
-            _as_carry(f"{name}[{index}]", part, features[index], batch)
-            for index, part in enumerate(value)
-        ]
-        return features._make(parts) if fields else tuple(parts)  # pyright: ignore[reportAttributeAccessIssue]
-
-    expected = (*batch, features)
-    try:
-        carry = checks.as_array(name, value)
-    except ValueError:
-        carry = None
-    if carry is None or carry.shape != expected:
-        raise ValueError(
-            f"`{name}` must be an array of shape [*batch, hidden] = {expected}, got "
-            f"{checks.describe(value)}. It has no axis for layers or directions, and is never "
-            "broadcast."
-        )
-    if jnp.iscomplexobj(carry):
-        raise TypeError(f"`{name}` must be real, got {carry.dtype}.")
-    return carry
+def _as_carry_of(name: str, carry: Array, dtype: Any) -> Array:
+    """A step function's carry has the dtypes of its start, unless it comes in 64 bits."""
+    if jnp.issubdtype(dtype, jnp.inexact) and not checks.is_key(carry):
+        wide = jnp.issubdtype(carry.dtype, jnp.inexact) and jnp.finfo(carry.dtype).bits == 64
+        if jnp.iscomplexobj(carry) <= jnp.issubdtype(dtype, jnp.complexfloating):
+            return carry.astype(jnp.promote_types(dtype, carry.dtype) if wide else dtype)
+    return _of_kind(name, carry, dtype, "what `carry_fn` returns")
 
 
 def as_key(key: Any, layer: Layer, deterministic: bool) -> Array | None:
@@ -148,7 +236,7 @@ def as_key(key: Any, layer: Layer, deterministic: bool) -> Array | None:
 
 def like_given(carry: Carry, given: Any) -> Carry:
     """Puts `carry` in the containers that the caller used, as `lax.scan` needs of a loop's body."""
-    if not (isinstance(carry, tuple) and isinstance(given, tuple | list)):
+    if not (isinstance(carry, tuple | list) and isinstance(given, tuple | list)):
         return carry
     parts = map(like_given, carry, given)
     return getattr(given, "_make", type(given))(parts)

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from jaxrnn import checks
-from jaxrnn.cells import Cell
+from jaxrnn.cells import Cell, FunctionCell
 from jaxrnn.cells.noise import noise_options
 from jaxrnn.pytree import Pytree, option
 
@@ -19,11 +19,11 @@ class Reversed(Pytree):
         self.check()
 
     @property
-    def in_features(self) -> int:
+    def in_features(self) -> int | None:
         return self.layer.in_features
 
     @property
-    def out_features(self) -> int:
+    def out_features(self) -> int | None:
         return self.layer.out_features
 
     @property
@@ -49,12 +49,13 @@ class Bidirectional(Pytree):
         self.check()
 
     @property
-    def in_features(self) -> int:
+    def in_features(self) -> int | None:
         return self.forward.in_features
 
     @property
-    def out_features(self) -> int:
-        return self.forward.out_features + self.backward.out_features
+    def out_features(self) -> int | None:
+        forward, backward = self.forward.out_features, self.backward.out_features
+        return forward and backward and forward + backward
 
     @property
     def carry_features(self) -> Any:
@@ -64,7 +65,7 @@ class Bidirectional(Pytree):
         """Raises unless this is a well-formed layer."""
         check_layer("forward", self.forward)
         check_layer("backward", self.backward)
-        if self.forward.in_features != self.backward.in_features:
+        if _disagree(self.forward.in_features, self.backward.in_features):
             raise ValueError(
                 "`forward` and `backward` read the same inputs, so they must take the same number "
                 f"of features, got {self.forward.in_features} and {self.backward.in_features}."
@@ -93,11 +94,11 @@ class Stack(Pytree):
         self.check()
 
     @property
-    def in_features(self) -> int:
+    def in_features(self) -> int | None:
         return self.layers[0].in_features
 
     @property
-    def out_features(self) -> int:
+    def out_features(self) -> int | None:
         return self.layers[-1].out_features
 
     @property
@@ -111,7 +112,8 @@ class Stack(Pytree):
         for index, layer in enumerate(self.layers):
             check_layer(f"layers[{index}]", layer)
         for index, (below, above) in enumerate(pairwise(self.layers), start=1):
-            if above.in_features != below.out_features:
+            # A step function is not traced for this. Its outputs are checked when it has been.
+            if not has_function(below) and _disagree(above.in_features, below.out_features):
                 raise ValueError(
                     f"`layers[{index}]` must take the {below.out_features} features that "
                     f"`layers[{index - 1}]` outputs, but it takes {above.in_features}. A "
@@ -119,7 +121,7 @@ class Stack(Pytree):
                 )
 
 
-Layer = Cell | Reversed | Bidirectional | Stack
+Layer = Cell | FunctionCell | Reversed | Bidirectional | Stack
 """What `scan` and `step` run."""
 
 
@@ -147,25 +149,41 @@ def check_layer_type(name: str, layer: Any) -> None:
     )
 
 
+def parts_of(layer: Layer) -> Sequence[Layer]:
+    """The layers directly inside a layer."""
+    match layer:
+        case Cell() | FunctionCell():
+            return ()
+        case Reversed():
+            return (layer.layer,)
+        case Bidirectional():
+            return layer.forward, layer.backward
+        case Stack():
+            return layer.layers
+
+
+def first_cell(layer: Layer) -> Cell | FunctionCell:
+    """One that reads the layer's inputs."""
+    return layer if isinstance(layer, Cell | FunctionCell) else first_cell(parts_of(layer)[0])
+
+
+def has_function(layer: Layer) -> bool:
+    return isinstance(layer, FunctionCell) or any(map(has_function, parts_of(layer)))
+
+
 def noise_sources(layer: Layer) -> list[str]:
     """Describes each option that makes `layer` random."""
-    match layer:
-        case Cell():
-            own, inner = noise_options(layer), []
-        case Reversed():
-            own, inner = [], [layer.layer]
-        case Bidirectional():
-            own, inner = [], [layer.forward, layer.backward]
-        case Stack():
-            own, inner = ["dropout"] * bool(layer.dropout and layer.layers[1:]), layer.layers
+    own = noise_options(layer) if isinstance(layer, Cell) else []
+    if isinstance(layer, Stack) and layer.dropout and layer.layers[1:]:
+        own = ["dropout"]
     described = [f"a `{type(layer).__name__}` with `{n}={getattr(layer, n)}`" for n in own]
-    return described + [source for part in inner for source in noise_sources(part)]
+    return described + [source for part in parts_of(layer) for source in noise_sources(part)]
 
 
 def reads_backward(layer: Layer, reverse: bool = False) -> bool:
     """Whether any cell in `layer` reads its sequence from the end."""
     match layer:
-        case Cell():
+        case Cell() | FunctionCell():
             return reverse
         case Reversed():
             return reads_backward(layer.layer, not reverse)
@@ -174,3 +192,8 @@ def reads_backward(layer: Layer, reverse: bool = False) -> bool:
             return any(reads_backward(*direction) for direction in directions)
         case Stack():
             return any(reads_backward(inner, reverse) for inner in layer.layers)
+
+
+def _disagree(one: int | None, other: int | None) -> bool:
+    """`None` is the width of what is not one vector."""
+    return None not in (one, other) and one != other

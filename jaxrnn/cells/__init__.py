@@ -3,15 +3,16 @@
 gru, lstm, elman   the three cells,
 base               what they and a user's own have in common,
 activations        and their activations
-protocol           how a cell's math reaches its matrices
-step               what engines call: that math, with
-noise              dropout and zoneout, and with a
-derived            backward if the cell has none
-usage              checks a forward, and finds which weights it reads
+protocol           how a cell's math reaches its matrices,
+weights            and the products that it gets
+step               that math as a step function, with
+noise              dropout and zoneout
+function           a user's step function as it is
 """
 
 from jaxrnn.cells.base import Cell
 from jaxrnn.cells.elman import ElmanCell
+from jaxrnn.cells.function import FunctionCell
 from jaxrnn.cells.gru import GRUCell
 from jaxrnn.cells.lstm import LSTMCarry, LSTMCell
 from jaxrnn.cells.noise import Noise
@@ -21,6 +22,7 @@ __all__ = [
     "Carry",
     "Cell",
     "ElmanCell",
+    "FunctionCell",
     "GRUCell",
     "Gates",
     "LSTMCarry",

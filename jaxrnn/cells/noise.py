@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxrnn.cells.base import Cell
-from jaxrnn.cells.protocol import Carry, ForwardingWeights, Gates, Product, Weights
+from jaxrnn.cells.protocol import Carry
 
 
 class Noise(NamedTuple):
@@ -82,38 +82,13 @@ def drop(values: Array, keep: Array, rate: float) -> Array:
     return jnp.where(keep, values * (1 / (1 - rate)), 0)
 
 
-class RecurrentDropout(ForwardingWeights):
-    """Drops values on their way into `w_h`."""
-
-    def __init__(self, inner: Weights, keep: Array, rate: float) -> None:
-        super().__init__(inner)
-        self._keep, self._rate = keep, rate
-
-    def dot(self, product: Product, value: Array) -> Gates:
-        return super().dot(product, self._drop(product, value))
-
-    def dot_t(self, product: Product, value: Array, d_result: Gates) -> Array:
-        return self._drop(product, super().dot_t(product, self._drop(product, value), d_result))
-
-    def _drop(self, product: Product, value: Array) -> Array:
-        return drop(value, self._keep, self._rate) if product.weight == "w_h" else value
-
-
-def zoneout_forward(cell: Cell, noise: Noise, old: Carry, new: Carry) -> Carry:
+def zoneout(cell: Cell, noise: Noise, old: Carry, new: Carry) -> Carry:
     def zone(mask: Array | None, rate: float, old: Array, new: Array) -> Array:
         if mask is not None:
             return jnp.where(mask, old, new)
         return rate * old + (1 - rate) * new if rate else new
 
     return jax.tree.map(zone, *_like_carry(cell, noise), old, new, is_leaf=_is_none)
-
-
-def zoneout_backward(cell: Cell, noise: Noise, d_zoned: Carry) -> tuple[Carry, Carry]:
-    """Returns the cotangents of the old and the new carry. Zoneout is linear in each."""
-    zeros = jax.tree.map(jnp.zeros_like, d_zoned)
-    d_old = zoneout_forward(cell, noise, d_zoned, zeros)
-    d_new = zoneout_forward(cell, noise, zeros, d_zoned)
-    return d_old, d_new
 
 
 def _like_carry(cell: Cell, noise: Noise) -> tuple[Carry, Carry]:

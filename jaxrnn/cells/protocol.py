@@ -1,14 +1,14 @@
-"""The terms between a cell and the engines that run it."""
+"""How a `Cell`'s math reaches its matrices."""
 
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 
 Carry = Any
-"""An array, or a tuple of carries. Each array is `[*batch, width]`."""
+"""A pytree of arrays that begin with the batch axes. A `Cell`'s are `[*batch, width]`."""
 
 Gates = tuple[Array, ...]
-"""One array per block of a product's columns. Never joined, so engines choose their layout."""
+"""One array per block of a product's columns."""
 
 
 class Product(NamedTuple):
@@ -46,7 +46,7 @@ class Product(NamedTuple):
 
 
 class Weights(Protocol):
-    """How a cell multiplies by its matrices. The engine provides this, and so owns the products."""
+    """How a cell multiplies by its matrices. It is given one of these."""
 
     def dot(self, product: Product, value: Array) -> Gates:
         """Returns `value @ weight + bias`."""
@@ -59,19 +59,3 @@ class Weights(Protocol):
     def add_gradient(self, name: str, d_weight: Array) -> None:
         """Notes this row's gradient of a weight that `forward` reads as an attribute."""
         raise TypeError(f"These weights take no gradient for `{name}`.")
-
-
-class ForwardingWeights:
-    """Hands every call on to other `Weights`. A subclass steps in where it needs to."""
-
-    def __init__(self, inner: Weights) -> None:
-        self.inner = inner
-
-    def dot(self, product: Product, value: Array) -> Gates:
-        return self.inner.dot(product, value)
-
-    def dot_t(self, product: Product, value: Array, d_result: Gates) -> Array:
-        return self.inner.dot_t(product, value, d_result)
-
-    def add_gradient(self, name: str, d_weight: Array) -> None:
-        self.inner.add_gradient(name, d_weight)

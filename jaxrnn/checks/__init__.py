@@ -32,9 +32,14 @@ from jaxrnn.checks.options import (
     positive_int,
     switches,
 )
+from jaxrnn.checks.trees import as_arrays, as_leaf, kind_of, map_like
 from jaxrnn.checks.words import describe, is_key, show
 
 __all__ = [
+    "as_arrays",
+    "as_leaf",
+    "kind_of",
+    "map_like",
     "Numbers",
     "as_array",
     "as_floats",

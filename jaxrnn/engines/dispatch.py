@@ -1,119 +1,152 @@
-"""Runs one cell over sequences: chooses the engine, and attaches the hand-derived backward.
-
-The backward is attached as the transpose of a linear op under `custom_jvp`. A `custom_vjp` would
-refuse forward mode, and would make `grad(vmap(...))` compute a weight gradient for every row.
-"""
+"""Runs a step function over sequences: traces it once, and gives each part of it to an engine."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
-from jaxrnn.cells import Carry, Cell, usage
-from jaxrnn.engines import checkpointing, platforms, sharding, xla
+from jaxrnn.engines import checkpointing, rows
 from jaxrnn.engines.choices import ASKED_FOR, EngineChoice
-from jaxrnn.engines.common import Flags, Settings, Unsupported, carry_dtype, is_small
-from jaxrnn.engines.primitive import BatchAxes, Op
+from jaxrnn.engines.common import Loop, Settings, where
+from jaxrnn.engines.passes import Pass, grouped
+from jaxrnn.graphs import lookups, products, reals
+from jaxrnn.graphs.evaluation import evaluate
+from jaxrnn.graphs.program import VIEWS, Program, Rate, hoisted, peeled, standalone
+from jaxrnn.graphs.tracing import line_of, trace
+from jaxrnn.graphs.vocabulary import Unsupported, is_inexact, objection
 
-# The first batch axis of each kind of operand.
-_WEIGHTS, _CARRY, _RESIDUALS = None, 0, 1
+Step = Callable[[Any, Any, Any], tuple[Any, Any]]
+"""From the weights, and one row's carry and frame, to its next carry and its outputs."""
 
 
 def run(
-    settings: Settings, cell: Cell, carry: Carry, inputs: Array, flags: Flags
-) -> tuple[Carry, Array]:
-    """Returns the final carry and the outputs."""
-    cell, carry = jax.tree.map(lambda array: array.astype(carry_dtype(inputs)), (cell, carry))
-    operands = sharding.split_by_rows(cell, carry, inputs, flags, settings.time_axis(inputs))
-    cell, *rest = sharding.vary_together(operands)
-    whole = settings._replace(checkpoint_every=None)
-    return checkpointing.in_pieces(functools.partial(_choose, whole, cell), settings, *rest)
+    settings: Settings,
+    cell: str,
+    step: Step,
+    weights: Any,
+    carry: Any,
+    frames: Any,
+    live: Array,
+    masked: bool,
+) -> tuple[Any, Any]:
+    """Returns the final carry and the outputs, which are zero where a step is not live.
 
+    All are pytrees. Unless it is `masked`, `live` is true everywhere and only gives the axes.
+    """
+    if settings.inline:
+        return _once(step, weights, carry, frames, live, masked)
+    traced = trace(step, weights, _row(carry, live.ndim - 1), _row(frames, live.ndim))
+    arrays = [*traced.closure, *jax.tree.leaves(weights)], *map(jax.tree.leaves, (carry, frames))
+    results = grouped(traced.graph.outputs, map(jax.tree.leaves, traced.results))
+    program = Program(*grouped(traced.graph.inputs, arrays), (), *results)
 
-def _choose(settings: Settings, cell: Cell, *rest: Any) -> tuple[Carry, Array]:
-    """Leaves to autodiff what the primitive cannot carry. The rest is chosen at lowering."""
-    attributes = usage.inspect(cell).attributes
+    reason = ""
     if settings.implementation == "autodiff":
         reason = ASKED_FOR
-    elif large := [name for name in attributes if not is_small(getattr(cell, name), cell)]:
-        reason = f"`forward` reads the matrix `{large[0]}` without `weights.dot`"
-    elif _forward(settings, save=False).hides_operands(cell, *rest):
-        reason = "the cell's math closes over a traced value"
+    elif traced.has_effects:
+        reason = "the step has a side effect, such as a callback"
     else:
-        return _run(settings, cell, *rest)
-    if settings.implementation == "kernel":
+        program = tidied(program, one_step=live.shape[settings.time_axis(live.ndim - 1)] == 1)
+    before, loop, after = parts = _parts(program, whole=bool(reason))
+    hoists = [one for part in parts for one in part.weights]
+    known = dict(zip(program.weights, arrays[0], strict=True))
+    known |= zip(hoists, evaluate(hoists, known), strict=True)
+
+    def run_parts(carry: Any, frames: Any, live: Array, masked: bool) -> tuple[Any, Any]:
+        tokens = dict(zip(program.frames, frames, strict=True))
+        for part, name in (before, None), (loop, cell), (after, None):
+            if part.results:
+                run_part = _runner(settings, name, part, [known[n] for n in part.weights], reason)
+                read = [tokens[one] for one in part.frames]
+                stepped, written = run_part(carry if part.carry else [], read, live, masked)
+                carry = stepped if part.carry else carry
+                tokens |= zip(part.outputs, written, strict=True)
+        return carry, [tokens[one] for one in program.outputs]
+
+    final, outputs = checkpointing.checkpointed(run_parts, settings)(*arrays[1:], live, masked)
+    return traced.unflatten([*final, *outputs])
+
+
+def tidied(program: Program, *, one_step: bool = False) -> Program:
+    """The passes before differentiation. For one step, copying the matrices would not pay."""
+    program = lookups.as_gathers(reals.as_reals(program))
+    return program if one_step else products.joined(products.parted(program))
+
+
+def _parts(program: Program, *, whole: bool) -> Sequence[Program]:
+    """Leaves what no kernel has to JAX, before and after the loop, if that saves the kernel."""
+    rates = program.rates()
+    strange = {n for n in rates if rates[n] is not Rate.CALL and n.operands and objection(n)}
+    parts = Program(), program, Program()
+    if strange and not whole and all(rates[one] is not Rate.STEP for one in strange):
+        before, loop, after = peeled(program, strange.__contains__)
+        # Only a loop writes zeros in the padding, so an input that is an output goes through one.
+        passed = tuple(dict.fromkeys(one for one in program.outputs if one in program.frames))
+        frames = tuple(dict.fromkeys(after.frames + passed))
+        parts = before, loop, after._replace(frames=frames, outputs=after.outputs + passed)
+    return [hoisted(part, stay=VIEWS) for part in parts]
+
+
+def _runner(
+    settings: Settings, cell: str | None, part: Program, weights: list[Array], reason: str
+) -> checkpointing.Run:
+    """Binds the primitive, unless only JAX's autodiff can take the part's gradients."""
+    program, reason = standalone(part), reason or _needs_autodiff(part)
+    implementation = settings.implementation if cell else "xla"
+
+    def run(carry: Any, frames: Any, live: Array, masked: bool) -> tuple[Any, Any]:
+        loop = Loop(
+            program, "forward", implementation, settings.reverse, settings.time_major, masked
+        )
+        x64 = jax.dtypes.canonicalize_dtype(float).itemsize == 8
+        op = Pass(cell=cell, loop=loop, insist=implementation == "kernel", x64=x64)
+        results = (op.define if reason else op)(*weights, *carry, *frames, live)
+        return list(results[: len(carry)]), list(results[len(carry) :])
+
+    if not reason:
+        return run
+    if implementation == "kernel":
         raise Unsupported(reason).for_caller()
-    choice = EngineChoice(type(cell).__name__, "forward", "autodiff", reason)
-    return choice.mark(xla.forward)(settings, cell, *rest, save=False)[:2]
+    nested = checkpointing.with_short_sums(run, settings)
+    return EngineChoice(cell, "forward", "autodiff", reason).mark(nested) if cell else nested
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _run(
-    settings: Settings, cell: Cell, carry: Carry, inputs: Array, flags: Flags
-) -> tuple[Carry, Array]:
-    return _forward(settings, save=False)(cell, carry, inputs, flags)[:2]
+def _needs_autodiff(part: Program) -> str:
+    """A backward pass has one row's gradient of each weight, unless that is a product's."""
+    rates = part.rates()
+    varying = [one for one in rates if rates[one] is not Rate.CALL]
+    for one in (one for one in varying if one not in part.inputs):
+        weights = [o for o in one.operands if rates[o] is Rate.CALL and is_inexact(o)]
+        large = any(rows.is_large(weight, varying) for weight in weights if weight.op != "constant")
+        if weights and one.op == "conv_general_dilated":
+            return str(Unsupported.using(one))
+        if large and one.op not in ("dot_general", "rule") and objection(one):
+            return (
+                f"the step hands a large weight to `{one.op}`{line_of(one)}, which the kernel lacks"
+            )
+    return ""
 
 
-@functools.partial(_run.defjvp, symbolic_zeros=True)
-def _run_jvp(settings: Settings, primals: Any, tangents: Any) -> Any:
-    def filled(tangent: Any, primal: Array) -> Array:
-        return jnp.zeros_like(primal) if isinstance(tangent, SymbolicZero) else tangent
+def _row(tree: Any, axes: int) -> Any:
+    """The types of one row of the arrays."""
 
-    # A first layer's inputs are data, and leaving their gradient out saves a large product.
-    input_gradient = not isinstance(tangents[2], SymbolicZero)
-    d_cell, d_carry = jax.tree.map(filled, tuple(tangents[:2]), tuple(primals[:2]))
-    d_inputs = tangents[2] if input_gradient else None
+    def of(array: Array) -> Any:
+        kind = jax.typeof(array)
+        sharding = kind.sharding.update(spec=jax.P(*kind.sharding.spec[axes:]))
+        return kind.update(shape=kind.shape[axes:], sharding=sharding, weak_type=False)
 
-    carry, outputs, residuals = _forward(settings, save=True)(*primals)
-    tangent = _tangent(settings, input_gradient)
-    return (carry, outputs), tangent(*primals, residuals, d_cell, d_carry, d_inputs)
+    return jax.tree.map(of, tree)
 
 
-@functools.cache
-def _forward(settings: Settings, *, save: bool) -> Op:
-    sequence = int(settings.time_major)
-    in_axes = (_WEIGHTS, _CARRY, sequence, sequence)
-    return _op("forward", settings, in_axes, (_CARRY, sequence, _RESIDUALS), save=save)
-
-
-@functools.cache
-def _tangent(settings: Settings, input_gradient: bool) -> Op:
-    """The forward's linear part. Forward mode runs it; reverse mode runs its transpose."""
-    sequence = int(settings.time_major)
-    linear_axes = (_WEIGHTS, _CARRY, sequence)
-    backward_axes = (_WEIGHTS, sequence, sequence, _RESIDUALS, _CARRY, sequence)
-    backward = _op("backward", settings, backward_axes, linear_axes, input_gradient=input_gradient)
-
-    def tangent(cell: Cell, carry: Carry, inputs: Array, flags: Flags, _: Any, *dots: Any) -> Any:
-        def forward(cell: Cell, carry: Carry, moved: Array | None) -> tuple[Carry, Array]:
-            sequences = inputs if moved is None else moved
-            return xla.forward(settings, cell, carry, sequences, flags, save=False)[:2]
-
-        return jax.jvp(forward, (cell, carry, inputs if input_gradient else None), dots)[1]
-
-    def transpose(args: Any, cotangents: tuple[Carry, Any]) -> Any:
-        cell, _, inputs, flags, residuals, *_ = args
-        d_carry = jax.tree.map(ad.instantiate_zeros, cotangents[0], is_leaf=_is_zero)
-        d_outputs = None if _is_zero(cotangents[1]) else cotangents[1]
-        return backward(cell, inputs, flags, residuals, d_carry, d_outputs)
-
-    in_axes = (*_forward(settings, save=True).in_axes, _RESIDUALS, *linear_axes)
-    return Op("tangent", tangent, in_axes, (_CARRY, sequence), transpose=transpose)
-
-
-def _is_zero(cotangent: Any) -> bool:
-    return isinstance(cotangent, ad.Zero)
-
-
-def _op(
-    name: str, settings: Settings, in_axes: BatchAxes, out_axes: BatchAxes, **options: bool
-) -> Op:
-    """The op that runs the engines' function called `name`."""
-
-    scan = functools.partial(getattr(xla, name), settings, **options)
-    lowerings = functools.partial(platforms.lowering, name, settings, options)
-    return Op(name, scan, in_axes, out_axes, lowerings, insist=settings.implementation == "kernel")
+def _once(step: Step, weights: Any, carry: Any, frames: Any, live: Array, masked: bool) -> Any:
+    """One step of a time-major sequence, in plain JAX."""
+    flag = live[0] if masked else None
+    step_rows = functools.partial(step, weights)
+    for _ in live.shape[1:]:
+        step_rows = jax.vmap(step_rows)
+    stepped, outputs = step_rows(carry, where(flag, jax.tree.map(lambda frame: frame[0], frames)))
+    outputs = jax.tree.map(lambda output: jnp.expand_dims(output, 0), where(flag, outputs))
+    return where(flag, stepped, carry), outputs

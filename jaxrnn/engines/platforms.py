@@ -1,42 +1,54 @@
 """Which engines each platform has."""
 
 import functools
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 
-from jaxrnn.engines import accelerator, xla
-from jaxrnn.engines.common import Settings, Unsupported
-from jaxrnn.engines.primitive import Lowering
+from jaxrnn.engines import xla
+from jaxrnn.engines.choices import ASKED_FOR
+from jaxrnn.engines.common import Implementation, Loop, Operands, Results
+from jaxrnn.graphs.vocabulary import Unsupported
+
+Engine = Callable[[Loop, Operands], Results]
 
 
-def lowering(name: str, settings: Settings, options: dict[str, bool], platform: str) -> Lowering:
-    """The engines' function called `name`, for "cpu", "cuda" or any "other" platform."""
+class Engines(NamedTuple):
+    """How one platform runs a loop.
 
-    def kernel(*args: Any) -> Any:
-        return getattr(_kernel_engine(platform), name)(settings, *args, **options)
+    Attributes:
+        scan: In plain JAX, arranged for this platform.
+        kernel: For one device. It may raise `Unsupported`.
+        reason: Why there is no kernel, if there is none.
+    """
 
-    scan = functools.partial(getattr(xla, name), settings, **options)
-    if platform != "cpu":
-        scan = functools.partial(scan, arrangement=accelerator.ARRANGEMENT)
-    if settings.implementation == "xla":
-        return Lowering(scan)
-    if settings.implementation == "auto" and platform == "cuda":
-        return Lowering(scan, reason='"auto" takes no kernel that has yet to run on real hardware')
-    return Lowering(scan, kernel)
+    scan: Engine
+    kernel: Engine | None = None
+    reason: str = ASKED_FOR
 
 
-def _kernel_engine(platform: str) -> ModuleType:
+def engines(implementation: Implementation, platform: str) -> Engines:
+    """For "cpu", "cuda" or any "other" platform."""
+    arrangement = xla.ON_CPU if platform == "cpu" else xla.ON_ACCELERATOR
+    scan = functools.partial(xla.run, arrangement=arrangement)
+    if implementation == "xla":
+        return Engines(scan)
+    if implementation == "auto" and platform == "cuda":
+        return Engines(scan, reason='"auto" takes no kernel that has yet to run on real hardware')
+    return Engines(scan, lambda loop, operands: _kernel(platform)(loop, operands))
+
+
+def _kernel(platform: str) -> Engine:
     # One loads LLVM and the other Pallas, so neither is imported before its kernel is wanted.
     if platform == "cpu":
         from jaxrnn.engines import cpu
 
-        return cpu
+        return cpu.run
     if platform != "cuda":
         raise Unsupported("there are kernels only for CPUs and NVIDIA GPUs")
     if jax.__version_info__ < (0, 11, 2):
         raise Unsupported(f"the GPU kernel needs JAX 0.11.2 or later, not {jax.__version__}")
     from jaxrnn.engines import gpu
 
-    return gpu
+    return gpu.run

@@ -1,210 +1,171 @@
 """One JAX primitive, under which a kernel is only a faster lowering of a scan.
 
-The primitive carries an `Op`. Its type, its derivatives and its value on every platform come from
-`Op.scan`. Only lowering looks at `Op.lowerings`, so no transform can meet a kernel that it does
-not understand.
+It carries an `Op`, whose type, derivatives and batching do not depend on the platform. Only
+lowering looks for a kernel, so no transform can meet one that it does not understand.
 """
 
+import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import Tracer
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
 from jax.sharding import ManualAxisType
 
-from jaxrnn.engines import sharding
-from jaxrnn.engines.choices import ASKED_FOR, EngineChoice
-from jaxrnn.engines.common import Unsupported
+from jaxrnn.engines.choices import EngineChoice
+from jaxrnn.graphs import evaluation
+from jaxrnn.graphs.vocabulary import Unsupported
 
-BatchAxes = tuple[int | None, ...]
-PyTreeDef = Any
-
-
-class Lowering(NamedTuple):
-    """How one platform runs an op. Both are the same function as `Op.scan`.
-
-    Attributes:
-        scan: In plain JAX, arranged for this platform.
-        kernel: For one device. It may raise `Unsupported`.
-        reason: Why there is no kernel, if there is none.
-    """
-
-    scan: Callable[..., Any]
-    kernel: Callable[..., Any] | None = None
-    reason: str = ASKED_FOR
+Function = Callable[..., Sequence[Array]]
+BatchAxes = list[int | None]
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Op:
-    """A function of a cell and other pytrees, whose rows are independent.
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Op(abc.ABC):
+    """A function of arrays whose rows are independent. Its last operand is the live steps.
 
     Attributes:
-        name: What a jaxpr shows.
-        scan: The definition, in plain JAX. It returns a tuple.
-        in_axes: Per argument, the first batch axis of its arrays, or `None` for weights.
-        out_axes: The same per result. A result without batch axes is a sum over the batch.
-        lowerings: Takes the name of a platform. Without it, all of them run `scan`.
+        cell: The name that `which_engines` gives it, or `None` to leave it out.
         insist: Whether it is an error for no kernel to run.
-        transpose: For an op that is linear in its last arguments: takes the other arguments and
-            the cotangents of the results, and returns the cotangents of the last arguments. The
-            cotangent of a result that nothing uses is an `ad.Zero`.
+        x64: Whether 64-bit types were on at the call. By the time a rule runs, they may not be.
+        members: Over how many first axes of all arrays it is mapped, as in an ensemble.
     """
 
-    name: str
-    scan: Callable[..., Any]
-    in_axes: BatchAxes
-    out_axes: BatchAxes
-    lowerings: Callable[[str], Lowering] | None = None
+    cell: str | None
     insist: bool = False
-    transpose: Callable[..., Any] | None = None
+    x64: bool
+    members: int = 0
 
-    def __call__(self, *args: Any) -> Any:
-        leaves, tree = jax.tree.flatten(args)
-        results = _op_p.bind(*leaves, op=self, tree=tree)
-        return _trace(self, tree, *map(jax.typeof, leaves)).tree.unflatten(results)
+    @property
+    @abc.abstractmethod
+    def work(self) -> str:
+        """What `which_engines` says that it does."""
 
-    def hides_operands(self, *args: Any) -> bool:
-        """Whether the scan closes over traced values, which the primitive's rules would miss."""
-        leaves, tree = jax.tree.flatten(args)
-        return _trace(self, tree, *map(jax.typeof, leaves)).closes_over_tracers
+    @abc.abstractmethod
+    def batch_axes(self) -> tuple[BatchAxes, BatchAxes]:
+        """The first batch axis of each operand and each result. `None` for a weight or a sum."""
 
-    def lowering(self, platform: str) -> Lowering:
-        if self.lowerings is None:
-            return Lowering(self.scan, reason="no kernel does this work")
-        return self.lowerings(platform)
+    @abc.abstractmethod
+    def types(self, live: Any) -> list[Any]:
+        """Those of the results, given that of the live steps."""
+
+    @abc.abstractmethod
+    def define(self, *arrays: Array) -> Sequence[Array]:
+        """One member's results in plain JAX, which JAX may differentiate."""
+
+    def lowerings(self, platform: str) -> tuple[Function, Function | None, str]:
+        """For one member: the scan, and the kernel or else the reason why there is none."""
+        return self.define, None, "no kernel does this work"
+
+    def jvp(self, primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+        return evaluation.jvp(self.for_members(self.define), primals, tangents)
+
+    def transpose(self, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+        """A linear function's transpose is its pullback, at any point."""
+        linear = {i: ad.zeros_like_aval(o.aval) for i, o in enumerate(operands) if _is_linear(o)}
+
+        def run(arrays: dict[int, Array]) -> list[Array]:
+            return list(
+                self.for_members(self.define)(*(dict(enumerate(operands)) | arrays).values())
+            )
+
+        (found,) = jax.vjp(run, linear)[1](list(map(ad.instantiate_zeros, cotangents)))
+        return [found.get(index) for index in range(len(operands))]
+
+    def pruned(self, used: list[bool]) -> tuple[Self, list[bool], list[bool]] | None:
+        """An op with fewer results, and which operands and results it has kept."""
+        return None
+
+    def for_members(self, function: Function) -> Function:
+        for _ in range(self.members):
+            function = jax.vmap(function)
+        return function
+
+    def __call__(self, *arrays: Any) -> list[Array]:
+        return _op_p.bind(*arrays, op=self)
 
     def __repr__(self) -> str:
-        return self.name
+        return self.work
 
 
-def _flat(function: Callable[..., Any], tree: PyTreeDef) -> Callable[..., list[Array]]:
-    return lambda *leaves: jax.tree.leaves(function(*tree.unflatten(leaves)))
+def _is_linear(operand: Any) -> bool:
+    return ad.is_undefined_primal(operand)
 
 
-class _Results(NamedTuple):
-    types: list[Any]
-    tree: PyTreeDef
-    closes_over_tracers: bool
+def _as_at_the_call(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, op: Op, **options: Any) -> Any:
+        with jax.enable_x64(op.x64):
+            return rule(op, *args, **options)
+
+    return run
 
 
-@functools.lru_cache(maxsize=256)
-def _trace(op: Op, tree: PyTreeDef, *types: Any) -> _Results:
-    jaxpr, shapes = jax.make_jaxpr(op.scan, return_shape=True)(*tree.unflatten(types))
-    tracers = any(isinstance(constant, Tracer) for constant in jaxpr.consts)
-    return _Results(jaxpr.out_avals, jax.tree.structure(shapes), tracers)
-
-
-def _per_leaf(axes: BatchAxes, trees: Sequence[Any]) -> list[int | None]:
-    return [axis for axis, tree in zip(axes, trees, strict=True) for _ in jax.tree.leaves(tree)]
-
-
-# Derivatives
-
-
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, op: Op, tree: PyTreeDef) -> Any:
-    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    def scan(moved: dict[int, Array]) -> list[Array]:
-        return _flat(op.scan, tree)(*(dict(enumerate(primals)) | moved).values())
-
-    return jax.jvp(scan, ({i: primals[i] for i in moving},), ({i: tangents[i] for i in moving},))
-
-
-def _transpose(cotangents: Sequence[Any], *leaves: Any, op: Op, tree: PyTreeDef) -> list[Any]:
-    assert op.transpose is not None
-    types = [leaf.aval if ad.is_undefined_primal(leaf) else jax.typeof(leaf) for leaf in leaves]
-    d_results = _trace(op, tree, *types).tree.unflatten(cotangents)
-    known = [None if ad.is_undefined_primal(leaf) else leaf for leaf in leaves]
-    d_linear = jax.tree.leaves(op.transpose(tree.unflatten(known), d_results))
-    d_leaves = [None] * (len(leaves) - len(d_linear)) + d_linear
-    return [d if value is None else None for d, value in zip(d_leaves, known, strict=True)]
-
-
-# Batching
-
-
-def _batch(
-    axis: Any, leaves: Sequence[Array], mapped: Sequence[int | None], *, op: Op, tree: PyTreeDef
-) -> tuple[list[Array], list[int | None]]:
+def _batch(op: Op, axis: Any, arrays: Sequence[Array], mapped: BatchAxes) -> tuple[Any, BatchAxes]:
     if all(dim is None for dim in mapped):
-        results = _op_p.bind(*leaves, op=op, tree=tree)
-        return results, [None] * len(results)
+        return (results := op(*arrays)), [None] * len(results)
+    in_axes, out_axes = ([a if a is None else a + op.members for a in s] for s in op.batch_axes())
+    weights = [dim for to, dim in zip(in_axes, mapped, strict=True) if to is None]
+    if None in out_axes or any(dim is not None for dim in weights):
+        op = dataclasses.replace(op, members=op.members + 1)
+        in_axes, out_axes = [0] * len(in_axes), [0] * len(out_axes)
+    # Otherwise the mapped axis is just one more batch axis.
 
-    in_axes = _per_leaf(op.in_axes, tree.unflatten(leaves))
-    weights_mapped = any(
-        a is None and dim is not None for a, dim in zip(in_axes, mapped, strict=True)
-    )
-    if weights_mapped or None in op.out_axes:
-        op = _stacked(op)
-        in_axes, out_axes = [0] * len(leaves), (0,) * len(op.out_axes)
-    else:  # The mapped axis is just one more batch axis.
-        out_axes = op.out_axes
-
-    def move(leaf: Array, dim: int | None, to: int | None) -> Array:
+    def move(array: Array, dim: int | None, to: int | None) -> Array:
         if to is None:
-            return leaf
-        return jnp.moveaxis(
-            batching.bdim_at_front(leaf, dim, axis.size, axis.explicit_mesh_axis), 0, to
-        )
+            return array
+        front = batching.bdim_at_front(array, dim, axis.size, axis.explicit_mesh_axis)
+        return jnp.moveaxis(front, 0, to)
 
-    results = op(*tree.unflatten(map(move, leaves, mapped, in_axes)))
-    return jax.tree.leaves(results), _per_leaf(out_axes, results)
+    return op(*map(move, arrays, mapped, in_axes)), list(out_axes)
 
 
-@functools.cache
-def _stacked(op: Op) -> Op:
-    """`op` over a new first axis of everything: the scan is vectorised and the kernel looped."""
-
-    def shift(axes: BatchAxes) -> BatchAxes:
-        return tuple(None if axis is None else axis + 1 for axis in axes)
-
-    def lowerings(platform: str) -> Lowering:
-        scan, kernel, reason = op.lowering(platform)
-        looped = kernel and (lambda *args: lax.map(lambda one: kernel(*one), args))
-        return Lowering(jax.vmap(scan), looped, reason)
-
-    return dataclasses.replace(
-        op,
-        scan=jax.vmap(op.scan),
-        in_axes=shift(op.in_axes),
-        out_axes=shift(op.out_axes),
-        lowerings=lowerings,
-        transpose=op.transpose and jax.vmap(op.transpose),
-    )
+def _prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """So that a kernel writes no output, and takes no gradient, that nothing reads."""
+    if not any(used):
+        return [False] * len(equation.invars), None
+    if all(used) or (found := equation.params["op"].pruned(used)) is None:
+        return [True] * len(equation.invars), equation
+    op, operands, results = found
+    invars = [atom for atom, kept in zip(equation.invars, operands, strict=True) if kept]
+    outvars = [atom for atom, kept in zip(equation.outvars, results, strict=True) if kept]
+    return operands, equation.replace(invars=invars, outvars=outvars, params={"op": op})
 
 
-# Lowering
+def _lower(op: Op, context: Any, *operands: Any, platform: str) -> Any:
+    scan, kernel, reason = op.lowerings(platform)
 
-
-def _lower(context: Any, *operands: Any, op: Op, tree: PyTreeDef, platform: str) -> Any:
-    scan, kernel, reason = op.lowering(platform)
-    cell = type(tree.unflatten(operands)[0]).__name__
-
-    def lower(function: Callable[..., Any], context: Any, engine: Any, reason: str = "") -> Any:
-        marked = EngineChoice(cell, op.name, engine, reason).mark(function)
-        return mlir.lower_fun(marked)(context, *operands)
+    def lower(function: Function, context: Any, engine: Any, reason: str = "") -> Any:
+        if op.cell is not None:
+            function = EngineChoice(op.cell, op.work, engine, reason).mark(function)
+        return mlir.lower_fun(function)(context, *operands)
 
     if kernel is not None:
         try:
-            local = _on_each_device(context, _flat(kernel, tree))
+            _check_one_device(context)
+            for _ in range(op.members):
+                kernel = functools.partial(_in_turn, kernel)
             # Under `shard_map`, types say which axes they vary over, and Pallas trips over that.
             types = [aval.update(manual_axis_type=ManualAxisType()) for aval in context.avals_in]
-            return lower(local, context.replace(avals_in=types), "kernel")
+            return lower(kernel, context.replace(avals_in=types), "kernel")
         except Unsupported as unsupported:
             if op.insist:
                 raise unsupported.for_caller() from None
             reason = str(unsupported)
-    return lower(_flat(scan, tree), context, "xla", reason)
+    return lower(op.for_members(scan), context, "xla", reason)
 
 
-def _on_each_device(context: Any, kernel: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
-    """Makes sure that the kernel sees one device's rows. XLA would gather the batch for it."""
+def _in_turn(kernel: Function, *arrays: Array) -> Sequence[Array]:
+    return lax.map(lambda member: kernel(*member), arrays)
+
+
+def _check_one_device(context: Any) -> None:
+    """The kernel must see one device's rows. XLA would gather the batch for it."""
     if context.module_context.lowering_parameters.for_export:
         raise Unsupported("an exported program cannot hold code made for this process")
     axes = context.module_context.axis_context
@@ -212,21 +173,21 @@ def _on_each_device(context: Any, kernel: Callable[..., list[Array]]) -> Callabl
         local = all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
     else:
         local = axes.num_devices == 1
-    if local:
-        return kernel
-    if all(operand.sharding.mesh.are_all_axes_explicit for operand in context.avals_in):
-        return sharding.per_shard(kernel, context.avals_in, context.avals_out)
-    raise Unsupported("XLA cannot split it over Auto mesh axes; use Explicit axes or `shard_map`")
+    if not local:
+        raise Unsupported(
+            "XLA cannot split it over Auto mesh axes; use Explicit axes or `shard_map`"
+        )
 
 
 _op_p = Primitive("jaxrnn")
 _op_p.multiple_results = True
 # Callers are jitted, so this runs only under `disable_jit` and while `debug_nans` looks for a NaN.
-_op_p.def_impl(lambda *leaves, op, tree: _flat(op.scan, tree)(*leaves))
-_op_p.def_abstract_eval(lambda *types, op, tree: _trace(op, tree, *types).types)
-ad.primitive_jvps[_op_p] = _jvp
-ad.primitive_transposes[_op_p] = _transpose
-batching.fancy_primitive_batchers[_op_p] = _batch
-mlir.register_lowering(_op_p, functools.partial(_lower, platform="other"))
-for _platform in ("cpu", "cuda"):
-    mlir.register_lowering(_op_p, functools.partial(_lower, platform=_platform), _platform)
+_op_p.def_impl(_as_at_the_call(lambda op, *arrays: op.for_members(op.define)(*arrays)))
+_op_p.def_abstract_eval(lambda *types, op: op.types(types[-1]))
+ad.primitive_jvps[_op_p] = _as_at_the_call(lambda op, *args: op.jvp(*args))
+ad.primitive_transposes[_op_p] = _as_at_the_call(lambda op, d, *args: op.transpose(d, args))
+batching.fancy_primitive_batchers[_op_p] = _as_at_the_call(_batch)
+pe.dce_rules[_op_p] = _prune
+for _platform in ("cpu", "cuda", None):
+    _rule = functools.partial(_as_at_the_call(_lower), platform=_platform or "other")
+    mlir.register_lowering(_op_p, _rule, _platform)

@@ -1,33 +1,58 @@
 """Keeps a scan data parallel under `shard_map` and on meshes with Explicit axes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxrnn.cells import Carry, Cell
-from jaxrnn.engines.common import Flags
+from jaxrnn.graphs.evaluation import vary_over
 
 
-def split_by_rows(
-    cell: Cell, carry: Carry, inputs: Array, flags: Flags, time_axis: int
-) -> tuple[Cell, Carry, Array, Flags]:
-    """On Explicit axes, shards the batch of every operand like that of `inputs`, and no more."""
+def batch_spec(array: Array, axes: range) -> list[Any]:
+    """The Explicit mesh axes that some axes of an array are sharded over."""
+    return [jax.typeof(array).sharding.spec[axis] for axis in axes]
+
+
+def per_shard(
+    function: Callable[[Any, Any, Any], tuple[Any, Any]],
+    batch: list[Any],
+    time_axis: int,
+    *operands: Any,
+) -> tuple[Any, Any]:
+    """`function(weights, rows, sequences) -> (rows, sequences)`, for each shard of Explicit axes.
+
+    All rows are sharded as `batch` says, and no further, and the weights are gathered. So the
+    engines never meet an Explicit axis.
+    """
     # An array that came from the host is on no mesh, even if the others are.
-    meshes = [jax.typeof(a).sharding.mesh for a in jax.tree.leaves((inputs, cell, carry, flags))]
+    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(operands)]
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
     if mesh is None:
-        return cell, carry, inputs, flags
-
-    def place(tree: Any, axes: list[Any]) -> Any:
-        return jax.sharding.reshard(tree, NamedSharding(mesh, PartitionSpec(*axes)))
-
-    batch = list(jax.typeof(inputs).sharding.spec)[:-1]
-    del batch[time_axis]
+        return function(*vary_together(operands))
     tokens = [*batch[:time_axis], None, *batch[time_axis:]]
-    return place(cell, []), place(carry, batch), place(inputs, tokens), place(flags, tokens)
+    specs = PartitionSpec(), PartitionSpec(*batch), PartitionSpec(*tokens)
+    placed = [
+        jax.sharding.reshard(operand, NamedSharding(mesh, spec))
+        for operand, spec in zip(operands, specs, strict=True)
+    ]
+    return jax.shard_map(
+        lambda *shards: function(*vary_together(shards)),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=specs[1:],
+        axis_names=set(mesh.explicit_axes),
+    )(*placed)
+
+
+def for_each_row(row: Array, like: Array, axes: range) -> Array:
+    """One row's array for all rows, which some axes of another array have. Sharded as those are."""
+    batch, sharding = [like.shape[axis] for axis in axes], jax.typeof(like).sharding
+    if not sharding.mesh.explicit_axes:
+        return vary_like(like, lax.broadcast(row, batch))
+    spec = PartitionSpec(*batch_spec(like, axes), *[None] * row.ndim)
+    return vary_like(like, lax.broadcast(row, batch, out_sharding=sharding.update(spec=spec)))
 
 
 def replicated(like: Array) -> NamedSharding | None:
@@ -46,35 +71,12 @@ def shard_like(other: Any, array: Array) -> Array:
 
 def vary_together(tree: Any) -> Any:
     """Under `shard_map`, lets all arrays vary over the same axes. The transpose is a `psum`."""
-    axes = frozenset[str]().union(*map(_varying, jax.tree.leaves(tree)))
+    return vary_like(tree, tree)
+
+
+def vary_like(others: Any, tree: Any) -> Any:
+    """Lets the arrays vary over every axis that one of the `others` does."""
+    axes = {
+        a for other in jax.tree.leaves(others) for a in jax.typeof(other).manual_axis_type.varying
+    }
     return jax.tree.map(lambda array: vary_over(axes, array), tree)
-
-
-def vary_over(axes: Iterable[str], array: Array) -> Array:
-    missing = tuple(sorted(set(axes) - _varying(array)))
-    return lax.pcast(array, missing, to="varying") if missing else array
-
-
-def _varying(array: Array) -> frozenset[str]:
-    return jax.typeof(array).manual_axis_type.varying
-
-
-def per_shard(
-    function: Callable[..., list[Array]], operands: list[Any], results: list[Any]
-) -> Callable[..., list[Array]]:
-    """Runs a data-parallel function on each shard, given its types on a mesh of Explicit axes."""
-    in_specs = tuple(operand.sharding.spec for operand in operands)
-    out_specs = [result.sharding.spec for result in results]
-
-    def mesh_axes(*specs: PartitionSpec) -> set[str]:
-        return set(jax.tree.leaves([tuple(spec) for spec in specs]))
-
-    def local(*shards: Array) -> list[Array]:
-        # A result that has lost one of the operands' sharded axes is a sum over that axis.
-        return [
-            lax.psum(result, tuple(sorted(mesh_axes(*in_specs) - mesh_axes(spec))))
-            for result, spec in zip(function(*shards), out_specs, strict=True)
-        ]
-
-    mesh = operands[0].sharding.mesh
-    return jax.shard_map(local, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxrnn import arguments, checks, ragged
 from jaxrnn.cells import Carry
 from jaxrnn.engines import Implementation, sharding
+from jaxrnn.graphs.evaluation import vary_over
 from jaxrnn.layers import Layer, noise_sources
 from jaxrnn.sequence import scan, step
 
@@ -82,7 +83,7 @@ def initial_carry(
             array = jnp.zeros(shape, dtype)
         else:
             array = checks.draw("carry_init", carry_init, next_key(), shape, dtype)
-        return sharding.vary_over(jax.sharding.get_abstract_mesh().manual_axes, array)
+        return vary_over(jax.sharding.get_abstract_mesh().manual_axes, array)
 
     return jax.tree.map(part, layer.carry_features)
 
@@ -109,7 +110,7 @@ def _param_dtype(layer: Layer) -> Any:
 
 def _as_inputs(module: Module, layer: Layer, value: Any, axes: tuple[str, ...]) -> Array:
     """Checks the inputs, and casts them to the module's dtype."""
-    inputs = arguments.as_inputs("inputs", value, layer, axes)
+    inputs, _ = arguments.as_inputs("inputs", value, layer, axes)
     if module.dtype is None:
         return inputs.astype(jnp.promote_types(inputs.dtype, _param_dtype(layer)))
     checks.check_floating_dtype("dtype", module.dtype)

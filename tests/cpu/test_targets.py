@@ -10,7 +10,7 @@ from llvmlite import binding
 
 import jaxrnn
 from jaxrnn.cells import Noise
-from jaxrnn.engines.common import Unsupported
+from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.engines.cpu import backward_loop, compiler, forward_loop, packing, targets, tiles
 from jaxrnn.engines.cpu.targets import AVX2, AVX512, AVX512_BF16, NEON
 from tests.cases import CELLS, Case, assert_same_bits, uses_kernel

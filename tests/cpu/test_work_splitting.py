@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.engines.common import Unsupported
+from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.engines.cpu import backward_loop, compiler, engine, layout, splitting, tiles
 from tests.cases import Case, assert_close, assert_same_bits
 

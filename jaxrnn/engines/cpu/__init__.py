@@ -1,17 +1,18 @@
-"""The CPU engine: the whole time loop as one call of machine code, generated from the cell.
+"""The CPU engine: the whole time loop as one call of machine code, generated from a program.
 
     engine          the JAX side: calls a kernel,
     splitting       with its work split over the cores
-    forward_loop    the two kernels
-    backward_loop
-    plan            a step's graph as stages over tables
-    layout          those tables in memory
+    loop            the kernel; start reading here
+    plan            a step's graph as stages over
+    tables          lines of values, and
+    layout          those in memory
     tokens          the live steps, listed chunk by chunk
     walk            the work on them:
-    pointwise       a stage's elementwise math,
-    vector_math     each operation in it,
+    pointwise       a stage's sweeps, lookups and reductions,
+    vector_math     each operation on floats
+    integer_math    and on integers,
     products        the products with the weights,
-    totals          and the gradients of the weights
+    totals          and the sums over all tokens
     tiles, packing  the one matrix product, and the form of its operands
     team            how workers share all that
     handler, job    XLA's call of a kernel, and its threads
@@ -23,6 +24,6 @@
 `docs/architecture.md` follows a call through them.
 """
 
-from jaxrnn.engines.cpu.engine import backward, forward
+from jaxrnn.engines.cpu.engine import run
 
-__all__ = ["backward", "forward"]
+__all__ = ["run"]

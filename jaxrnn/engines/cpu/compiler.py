@@ -8,7 +8,7 @@ from typing import Any
 
 from llvmlite import binding
 
-from jaxrnn.engines.common import Unsupported
+from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.engines.cpu.code import ENTRY
 from jaxrnn.engines.cpu.targets import Target
 

@@ -1,139 +1,125 @@
-"""The JAX side of the CPU engine: splits the work, and calls a kernel."""
+"""The JAX side of the CPU engine: flattens the arrays, splits the work, and calls a kernel."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxrnn.cells import Carry, Cell
-from jaxrnn.engines.common import Flags, Settings, Unsupported
-from jaxrnn.engines.cpu import backward_loop, forward_loop, targets
-from jaxrnn.engines.cpu.backward_loop import BackwardLoop
-from jaxrnn.engines.cpu.forward_loop import ForwardLoop
+from jaxrnn.engines import sums
+from jaxrnn.engines.common import Loop, Operands, Results
+from jaxrnn.engines.cpu import targets
+from jaxrnn.engines.cpu.handler import Buffer, Sizes
 from jaxrnn.engines.cpu.layout import Route
-from jaxrnn.engines.cpu.splitting import Weights, choose_sizes
+from jaxrnn.engines.cpu.loop import Form, Generated
+from jaxrnn.engines.cpu.products import View
+from jaxrnn.engines.cpu.splitting import choose_sizes
+from jaxrnn.engines.cpu.targets import Target
+from jaxrnn.graphs.lanes import moved
+from jaxrnn.graphs.linearity import is_scatter
+from jaxrnn.graphs.nodes import Node
+from jaxrnn.graphs.program import VIEWS, Program
+from jaxrnn.graphs.vectors import Vectorised, vectorised
+from jaxrnn.graphs.vocabulary import Unsupported
 
-_DTYPES = ("float32", "bfloat16", "float16")
-
-# On a CPU these all mean float32. The other values name an algorithm that rounds its operands.
-_PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "F32_F32_F32")
+generate = functools.lru_cache(maxsize=256)(Generated)
 
 
-def forward(
-    settings: Settings, cell: Cell, carry: Carry, inputs: Array, flags: Flags, *, save: bool
-) -> tuple[Carry, Array, Any]:
-    """As `xla.forward`."""
-    batch = _Batch(settings, cell, inputs, backward=False)
-    loop: ForwardLoop = _generate(ForwardLoop, settings, cell, inputs, flags, save)
-    operands = forward_loop.Operands(
-        batch.route(flags, down=settings.reverse),
-        loop.products.parameters(cell),
-        loop.trace.shared_line(cell),
-        batch.merge(flags.noise, batch.axis),
-        batch.merge(carry, 0),
-        batch.merge(inputs, batch.axis),
+def run(loop: Loop, operands: Operands) -> Results:
+    """The engine. It leaves to JAX the gradient of a table, from the rows that were looked up."""
+    program = loop.program
+    needed = {one: terms for one, terms in sums.terms(program).items() if is_scatter(one)}
+    terms = tuple(term for of_sum in needed.values() for term in of_sum)
+    own = tuple(one for one in program.sums if one not in needed)
+    results = _run(
+        loop._replace(program=program._replace(saves=program.saves + terms, sums=own)), operands
     )
-    results = loop.kernel(operands, batch.sizes)
-    return (
-        batch.split(results.carry, 0),
-        batch.split(results.outputs, batch.axis),
-        batch.split(results.residuals, 1),
+    tokens = dict(zip(program.saves + terms, results.saves, strict=True))
+    totals = dict(zip(own, results.sums, strict=True))
+    totals |= {one: sums.total(one, needed[one], tokens) for one in needed}
+    saves = results.saves[: len(program.saves)]
+    return results._replace(saves=saves, sums=tuple(totals[one] for one in program.sums))
+
+
+def form_of(
+    program: Program, time_major: bool, target: Target
+) -> tuple[Form, Vectorised, list[Node]]:
+    """Also returns, for each weight of the form's program, the node of the array that holds it."""
+    vectors = vectorised(program)
+    matrices = {one.operands[1] for one in vectors.program.nodes() if one.op == "product"}
+    pairs = zip(vectors.program.weights, vectors.sources, strict=True)
+    found = [_view(source) if weight in matrices else (source, None) for weight, source in pairs]
+    groups = vectors.program.weights, *program[1:]
+    dtypes = tuple(tuple(one.dtype.name for one in group) for group in groups)
+    form = Form(vectors.program, dtypes, tuple(view for _, view in found), time_major, target)
+    return form, vectors, [source for source, _ in found]
+
+
+def as_buffers(
+    arrays: Sequence[Array], buffers: Sequence[Buffer], sizes: Sizes
+) -> tuple[Array, ...]:
+    """Flattens each row. A bias is also padded."""
+
+    def fit(array: Array, buffer: Buffer) -> Array:
+        shape = buffer.dimensions(sizes)
+        missing = math.prod(shape) - array.size
+        return jnp.pad(array, (0, missing)) if missing else array.reshape(shape)
+
+    return tuple(map(fit, arrays, buffers))
+
+
+def _run(loop: Loop, operands: Operands) -> Results:
+    program, live = loop.program, operands.live
+    form, vectors, sources = form_of(program, loop.time_major, targets.host())
+    batch = list(live.shape)
+    time, rows = batch.pop(0 if loop.time_major else -1), math.prod(batch)
+    if loop.implementation == "auto" and time * rows < (fewest := _fewest_frames(form)):
+        raise Unsupported(f"with fewer than {fewest} frames, copying the weights would not pay")
+
+    generated = generate(form._replace(name=loop.work))
+    kernel, sizes = generated.kernel, choose_sizes(time, rows, generated.cost)
+    given = vectors.compute(sources, operands.weights), *operands[1:4]
+    arrays = [as_buffers(*pair, sizes) for pair in zip(given, kernel.operands, strict=False)]
+    written = kernel(Operands(*arrays, _route(loop, live, sizes)), sizes).results
+
+    def shaped(arrays: Sequence[Array], nodes: Sequence[Node], *axes: int) -> tuple[Array, ...]:
+        pairs = zip(arrays, nodes, strict=True)
+        return tuple(array.reshape(axes + one.shape).astype(one.dtype) for array, one in pairs)
+
+    return Results(
+        shaped(written.carry, program.carry, *batch),
+        shaped(written.outputs, program.outputs, *live.shape),
+        shaped(written.saves, program.saves, time, *batch),
+        shaped(vectors.gather(generated.totals.gather(written.sums)), program.sums),
     )
 
 
-def backward(
-    settings: Settings,
-    cell: Cell,
-    inputs: Array,
-    flags: Flags,
-    residuals: Any,
-    d_carry: Carry,
-    d_outputs: Array | None,
-    *,
-    input_gradient: bool,
-) -> tuple[Cell, Carry, Array | None]:
-    """As `xla.backward`."""
-    batch = _Batch(settings, cell, inputs, backward=True)
-    variant = input_gradient, d_outputs is not None
-    loop: BackwardLoop = _generate(BackwardLoop, settings, cell, inputs, flags, *variant)
-    zeros = jnp.zeros(cell.out_features, inputs.dtype)
-    operands = backward_loop.Operands(
-        batch.route(flags, down=not settings.reverse),
-        loop.products.parameters(cell),
-        loop.trace.shared_line(cell),
-        batch.merge(flags.noise, batch.axis),
-        batch.merge(d_carry, 0),
-        batch.merge(inputs, batch.axis),
-        batch.merge(residuals, 1),
-        zeros if d_outputs is None else batch.merge(d_outputs, batch.axis),
-    )
-    results = loop.kernel(operands, batch.sizes)
-    return (
-        loop.gradient(cell, results),
-        batch.split(results.d_carry, 0),
-        batch.split(results.d_inputs, batch.axis),
-    )
+def _fewest_frames(form: Form) -> int:
+    """A kernel copies the weights to round or transpose them. In a loop, XLA does that once."""
+    if any(one.params.get("rounding", "float32") != "float32" for one in form.program.nodes()):
+        return 8
+    return 2 if any(view and view.transposed for view in form.views) else 0
 
 
-def _generate(
-    loop: Callable[..., Any],
-    settings: Settings,
-    cell: Cell,
-    inputs: Array,
-    flags: Flags,
-    *variant: bool,
-) -> Any:
-    types = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, weight.dtype), cell)
-    leaves, form = jax.tree.flatten((types, jax.tree.map(lambda m: m.shape[-1], flags.noise)))
-    options = targets.host(), inputs.dtype.name, settings.time_major, *variant
-    return _cached_loop(loop, form, tuple(leaves), *options)
+def _view(matrix: Node) -> tuple[Node, View]:
+    """The array that a matrix is a part or a transpose of, so that JAX need not copy it out."""
+    chain = [matrix]
+    while chain[0].op in VIEWS:
+        chain.insert(0, chain[0].operands[0])
+    whole = np.empty(chain[0].shape, np.uint8)  # Only its strides are of interest.
+    part: Any = functools.reduce(lambda array, one: moved(one, array), chain[1:], whole)
+    if not (np.may_share_memory(part, whole) and 1 in part.strides):
+        return matrix, View(matrix.size, 0, matrix.shape[1], transposed=False)
+    offset, transposed = part.ctypes.data - whole.ctypes.data, part.strides[1] != 1
+    return chain[0], View(whole.size, offset, part.strides[transposed], transposed)
 
 
-@functools.lru_cache(maxsize=256)
-def _cached_loop(loop: Callable[..., Any], form: Any, leaves: Any, *options: Any) -> Any:
-    return loop(*form.unflatten(leaves), *options)
-
-
-class _Batch:
-    """A call's batch axes, which a kernel sees as one."""
-
-    def __init__(self, settings: Settings, cell: Cell, inputs: Array, *, backward: bool) -> None:
-        if inputs.dtype.name not in _DTYPES:
-            raise Unsupported(f"the CPU kernel takes {', '.join(_DTYPES)}, not {inputs.dtype}")
-        if settings.precision not in _PRECISIONS:
-            raise Unsupported(f"the CPU kernel has no matmul precision {settings.precision}")
-        self._frames = inputs.shape[:-1]
-        self._shape = list(self._frames)
-        time, rows = self._shape.pop(settings.time_axis(inputs)), math.prod(self._shape)
-        # A kernel copies the weights to round or transpose them. In a loop, XLA does that once.
-        fewest = 8 if inputs.dtype != jnp.float32 else 2 if backward else 0
-        if settings.implementation == "auto" and time * rows < fewest:
-            raise Unsupported(f"with fewer than {fewest} frames, copying the weights would not pay")
-        self.sizes = choose_sizes(time, rows, Weights.of(cell), backward=backward)
-        self.axis = int(settings.time_major)  # The first batch axis of a sequence.
-
-    def merge(self, tree: Any, axis: int) -> Any:
-        """Reshapes the batch axes, which begin at `axis`, into one."""
-        rows, after = self.sizes.batch, axis + len(self._shape)
-        return jax.tree.map(lambda a: a.reshape(*a.shape[:axis], rows, *a.shape[after:]), tree)
-
-    def split(self, tree: Any, axis: int) -> Any:
-        """The inverse of `merge`."""
-        shape = self._shape
-        return jax.tree.map(
-            lambda a: a.reshape(*a.shape[:axis], *shape, *a.shape[axis + 1 :]), tree
-        )
-
-    def route(self, flags: Flags, *, down: bool) -> Route:
-        live = jnp.ones(self._frames, bool) if flags.live is None else flags.live
-        reset = jnp.zeros(self._frames, bool) if flags.reset is None else flags.reset
-        live, reset = self.merge((live, reset), self.axis)
-        uneven = flags.live is not None and self.sizes.tasks > 1
-        tokens = (
-            live.sum(1 - self.axis, jnp.int32) if uneven else jnp.ones(self.sizes.batch, jnp.int32)
-        )
-        return Route(jnp.asarray(down), live, reset, tokens)
+def _route(loop: Loop, live: Array, sizes: Sizes) -> Route:
+    live = live.reshape((sizes.time, sizes.batch)[:: 1 if loop.time_major else -1])
+    tokens = np.ones(sizes.batch, np.int32)
+    if loop.masked and sizes.tasks > 1:
+        tokens = live.sum(0 if loop.time_major else 1, jnp.int32)
+    return Route(np.asarray(loop.down), live, tokens)

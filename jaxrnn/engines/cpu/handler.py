@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from llvmlite import ir
 
 from jaxrnn.engines import sharding
-from jaxrnn.engines.common import Unsupported
+from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.engines.cpu import compiler, job, pointwise, xla_structs
 from jaxrnn.engines.cpu.code import ENTRY, Function, Struct
 from jaxrnn.engines.cpu.targets import Target
@@ -34,6 +34,7 @@ class Sizes(NamedTuple):
         tasks: Into how many ranges the rows are split.
         members: How many workers share each task.
         packs: 1 to pack the weights, or 0 to read in place those that can be.
+        folds: 1 if the totals have so many terms that each needs a second part, or else 0.
     """
 
     time: Any
@@ -41,6 +42,7 @@ class Sizes(NamedTuple):
     tasks: Any
     members: Any
     packs: Any = 1
+    folds: Any = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -212,7 +214,7 @@ def _check_types(frame: Struct, given: list[tuple[Buffer, Struct]]) -> Sizes:
             faults.append(actual.differs(wanted))
     faults += [found["tasks"] < 1, found["members"] < 1]
     _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong shape")
-    return Sizes(**found)
+    return Sizes(*map(frame.address.code.integer, Sizes(**found)))
 
 
 def _any(conditions: list[Int]) -> Int:

@@ -2,55 +2,63 @@
 
 from typing import Any, NamedTuple
 
-import jax
-
 from jaxrnn.engines.cpu.handler import Buffer
-from jaxrnn.engines.cpu.plan import Per, Plan, Table
+from jaxrnn.engines.cpu.plan import Plan
+from jaxrnn.engines.cpu.tables import Per, Table
 
 GROUP_ROWS = 64
 """The most rows that a task takes through time together. It bounds the scratch memory."""
 
 
 class Route(NamedTuple):
-    """The operands that say which way to walk, and where to stop. See `common.Flags`."""
+    """The operands that say which way to walk, and at which steps to stop."""
 
     down: Any
     live: Any
-    reset: Any
     tokens: Any  # Of each row. They only balance the tasks.
 
 
 class Layout:
-    """Gives each table of a plan a buffer of its own, or a part of a task's scratch memory."""
+    """Gives each table of a plan a buffer of its own, or a part of some scratch memory.
+
+    Attributes:
+        buffers: For each table, the buffer that it lies in.
+        offsets: For each in scratch memory, where it begins in its task's or its worker's part.
+    """
 
     def __init__(self, plan: Plan, *, time_major: bool, chunk_tokens: int) -> None:
         assert chunk_tokens >= GROUP_ROWS, "a chunk must have room for one step"
         self.plan, self.time_major, self.chunk_tokens = plan, time_major, chunk_tokens
-        time_first = ("time", "batch")
+        arrays, time_first = plan.arrays, ("time", "batch")
         frames = time_first if time_major else time_first[::-1]
+        self.route = Route(Buffer((), "bool"), Buffer(frames, "bool"), Buffer(("batch",), "int32"))
+        self.carry_in, self.carry_out = (
+            tuple(Buffer(("batch", table.width), table.dtype) for table in arrays.carry)
+            for _ in range(2)
+        )
 
-        def carry() -> Any:
-            return jax.tree.map(lambda table: Buffer(("batch", table.width)), plan.carry)
-
-        down, live, reset = (Buffer(shape, "bool") for shape in [(), frames, frames])
-        self.route = Route(down, live, reset, Buffer(("batch",), "int32"))
-        self.carry_in, self.carry_out = carry(), carry()
-
-        self.arrays: dict[Table, Buffer] = {}
         self.offsets: dict[Table, int] = {}
-        floats = 0
-        for table in plan.tables:
-            if table.in_scratch:
-                self.offsets[table] = floats
-                floats += (
-                    chunk_tokens if table.per is Per.CHUNK_TOKEN else GROUP_ROWS
-                ) * table.stride
-            else:
-                axes = {Per.FRAME: frames, Per.RESIDUAL: time_first, Per.CALL: ()}[table.per]
-                self.arrays[table] = Buffer((*axes, table.width), table.dtype)
-        self.noise, self.shared = self.buffers((plan.noise, plan.shared))
-        self.scratch = Buffer(("tasks", floats))
+        own, shared = (
+            [t for t in plan.scratch if (t.per is Per.WORKER) == w] for w in (True, False)
+        )
+        self.scratch = (
+            Buffer(("tasks", "members", self._lay(own))),
+            Buffer(("tasks", self._lay(shared))),
+        )
+        self.buffers = dict.fromkeys(own, self.scratch[0]) | dict.fromkeys(shared, self.scratch[1])
+        for table in (
+            arrays.weights + arrays.frames + arrays.residuals + arrays.outputs + arrays.saves
+        ):
+            axes = {Per.FRAME: frames, Per.RESIDUAL: time_first, Per.CALL: ()}[table.per]
+            self.buffers[table] = Buffer((*axes, table.width), table.dtype)
 
-    def buffers(self, tables: Any) -> Any:
-        """The buffers of a pytree of tables."""
-        return jax.tree.map(self.arrays.__getitem__, tables)
+    def of(self, tables: Any) -> tuple[Buffer, ...]:
+        return tuple(self.buffers[table] for table in tables)
+
+    def _lay(self, tables: list[Table]) -> int:
+        """Puts tables end to end, and returns how many floats they take."""
+        floats, lines = 0, {Per.WORKER: 1, Per.CHUNK_TOKEN: self.chunk_tokens}
+        for table in tables:
+            self.offsets[table] = floats
+            floats += lines.get(table.per, GROUP_ROWS) * table.stride
+        return floats

@@ -1,169 +1,251 @@
-"""Decides where each value of a step lives, and in which stage it is computed.
+"""Decides when each value of a step is computed, and where it lives.
 
-A *token* is one live step of one row. A kernel runs a step for all its tokens in *stages*: each
-stores some elementwise results, then multiplies. A cell with one recurrent product has two
-stages; the reset-before GRU has three.
+A kernel works in *stages*: each does some work on every token, and then multiplies for all of them
+at once. Stages before and after the carry's cycle cover a chunk of steps, and the others one step.
+Within a stage, a token's work is *sweeps* along the lanes, which keep their values in registers.
+What a norm's sum or a lookup gives can be had only by a sweep of the next *level*.
+
+Whatever must be in memory is put there as early as can be. All else is computed by the first sweep
+that needs it.
 """
 
 import dataclasses
-import enum
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
-
-from jaxrnn.cells import Product
-from jaxrnn.engines.cpu.targets import PANEL
-from jaxrnn.engines.cpu.tiles import count_panels
-from jaxrnn.engines.symbolic.nodes import Multiplication, Node, Operation
-
-
-class Per(enum.Enum):
-    """What a table has one line for."""
-
-    ROW = "each row of a group, in scratch memory"
-    STEP_TOKEN = "each token of a step, in scratch memory"
-    CHUNK_TOKEN = "each token of a chunk of steps, in scratch memory"
-    FRAME = "each step of each row, in an array laid out like the inputs"
-    RESIDUAL = "each step of each row, in an array with time first"
-    CALL = "the whole call, in an array"
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Table:
-    """Lines of `width` values. In scratch memory they are always float32."""
-
-    per: Per
-    width: int
-    dtype: str = "float32"
-
-    @property
-    def in_scratch(self) -> bool:
-        return self.per not in (Per.FRAME, Per.RESIDUAL, Per.CALL)
-
-    @property
-    def stride(self) -> int:
-        """Scratch lines are an odd number of cache lines, which spreads them over the cache."""
-        return (count_panels(self.width) | 1) * PANEL if self.in_scratch else self.width
-
-
-class Place(NamedTuple):
-    table: Table
-    column: int
-
-
-class TableProduct(NamedTuple):
-    """`result = operand @ weight`, with the product's bias going forward, or its transpose back."""
-
-    product: Product
-    operand: Table
-    result: Table
+from jaxrnn.engines.cpu.tables import Per, Place, Table
+from jaxrnn.graphs.flat import is_elementwise, pieces_of
+from jaxrnn.graphs.nodes import Node
+from jaxrnn.graphs.program import Program, Rate
 
 
 @dataclasses.dataclass
-class Stage:
+class Sweep:
+    """One loop over `width` lanes. It loads all that it needs before it stores anything."""
+
+    width: int
     loads: dict[Node, Place] = dataclasses.field(default_factory=dict)
     stores: list[tuple[Node, Place]] = dataclasses.field(default_factory=list)
-    products: list[TableProduct] = dataclasses.field(default_factory=list)
+    reductions: list[tuple[Node, Place]] = dataclasses.field(default_factory=list)
+
+    @property
+    def results(self) -> list[Node]:
+        return [n for n, _ in self.stores] + [n.operands[0] for n, _ in self.reductions]
+
+
+class InMemory(NamedTuple):
+    """An operation from memory to memory: a lookup, a reduction to several values, or a product."""
+
+    node: Node
+    operands: tuple[Place, ...]
+    result: Table
+
+
+class Stage(NamedTuple):
+    rate: Rate
+    work: list[Sweep | InMemory]
+    products: list[InMemory]
+
+
+class Total(NamedTuple):
+    """The sum over tokens of `valuesᵀ @ cotangents`, or of the cotangents themselves."""
+
+    values: Table | None
+    cotangents: Table
+    rounding: str = "float32"
 
 
 class Plan(NamedTuple):
-    tables: list[Table]
-    carry: Any  # This and the next two are pytrees of some of those tables.
-    noise: Any
-    shared: Table | None
+    """A program's stages.
+
+    Attributes:
+        arrays: The program with a table in place of each node, but for its sums and next carry.
+        scratch: The tables in scratch memory.
+    """
+
+    arrays: Program
+    scratch: list[Table]
     stages: list[Stage]
+    totals: list[Total]
 
 
-class Planner:
-    """Collects what a step reads, multiplies and writes, in that order, then plans its stages."""
+class _When(NamedTuple):
+    rate: Rate
+    stage: int = 0
+    level: int = 0
 
-    def __init__(self, carry: Any, noise: Any, shared: Sequence[Node]) -> None:
-        self._tables: list[Table] = []
-        self._stages = [Stage()]
-        self._inputs: dict[Node, Place] = {}
-        self._ready: dict[Node, int] = {}  # The first stage in which a node can be had.
-        self._gathered: dict[tuple[Per, tuple[Node, ...]], Table] = {}
-        self._carry = jax.tree.map(lambda node: self.read(Per.ROW, node), carry)
-        self._noise = jax.tree.map(lambda node: self.read(Per.FRAME, node, dtype="bool"), noise)
-        self._shared = self.read(Per.CALL, *shared) if shared else None
+    def next_level(self) -> "_When":
+        return self._replace(level=self.level + 1)
 
-    def table(self, per: Per, width: int, dtype: str = "float32") -> Table:
-        """A new table."""
-        self._tables.append(Table(per, width, dtype))
-        return self._tables[-1]
 
-    def read(self, per: Per, *nodes: Node, ready: int = 0, dtype: str = "float32") -> Table:
-        """A table in which the step finds `nodes`, side by side."""
-        table = self.table(per, sum(node.width for node in nodes), dtype)
-        self._inputs.update(_side_by_side(nodes, table))
-        self._ready.update(dict.fromkeys(nodes, ready))
-        return table
+_START, _FIRST_OF_STEP, _END = _When(Rate.BEFORE), _When(Rate.STEP), _When(Rate.AFTER, 2**31)
 
-    def write(self, per: Per, *nodes: Node, dtype: str = "float32") -> Table:
-        """A table in which the step leaves `nodes`, side by side, each as soon as it can."""
-        table = self._gathered.get((per, nodes))
-        if table is None or not table.in_scratch:
-            width = sum(node.width for node in nodes)
-            table = self._gathered[per, nodes] = self.table(per, width, dtype)
-            for node, place in _side_by_side(nodes, table):
-                self._stages[self._stage_of(node)].stores.append((node, place))
-        return table
 
-    def multiply(self, multiplication: Multiplication, operands_per: Per) -> TableProduct:
-        """Schedules a product after the stage that completes its operands."""
-        operands = multiplication.operands
-        stage = max(map(self._stage_of, operands))
-        if stage + 1 == len(self._stages):
-            self._stages.append(Stage())
-        result = self.read(Per.STEP_TOKEN, *multiplication.results, ready=stage + 1)
-        planned = TableProduct(multiplication.product, self.write(operands_per, *operands), result)
-        self._stages[stage].products.append(planned)
-        return planned
+def plan(program: Program, dtypes: Sequence[Sequence[str]]) -> Plan:
+    """Plans a program of flat vectors. `dtypes` are those of its arrays, field by field."""
+    return _Planner(program, dtypes).run()
 
-    def finish(self, next_carry: Any) -> Plan:
-        """Overwrites the carry in the last stage, when nothing needs the old one any more."""
-        for table, node in zip(*map(jax.tree.leaves, (self._carry, next_carry)), strict=True):
-            self._stages[-1].stores.append((node, Place(table, 0)))
+
+class _Planner:
+    def __init__(self, program: Program, dtypes: Sequence[Sequence[str]]) -> None:
+        self._program, self._rates = program, program.rates()
+        kinds = Per.CALL, Per.ROW, Per.FRAME, Per.RESIDUAL, None, Per.FRAME, Per.RESIDUAL, None
+        self._arrays = Program._make(
+            tuple(Table(per, n.size, d) for n, d in zip(nodes, names, strict=True)) if per else ()
+            for per, nodes, names in zip(kinds, program, dtypes, strict=True)
+        )
+        # Where and from when a sweep can load a node.
+        self._homes = dict(zip(program.inputs, map(Place, self._arrays.inputs), strict=True))
+        self._ready = {n: _FIRST_OF_STEP if n in program.carry else _START for n in program.inputs}
+        self._copies: dict[Node, tuple[Table, _When]] = {}  # Tables that hold one node, whole.
+        self._uses: dict[Table, set[_When]] = {}  # The stages that touch each scratch table.
+        self._dense: set[Table] = set()  # Those that a product reads or writes.
+        self._sweeps: dict[tuple[_When, int], Sweep] = {}
+        self._moves: list[tuple[_When, InMemory]] = []
+
+    def run(self) -> Plan:
+        program, arrays = self._program, self._arrays
+        for one in program.nodes():
+            if one not in self._ready and one.op not in ("join", "outer"):
+                self._ready[one] = self._schedule(one)
+        for one, table in zip(
+            program.outputs + program.saves, arrays.outputs + arrays.saves, strict=True
+        ):
+            self._store(one, table)
+        totals = list(map(self._total, program.sums))
+        self._overwrite_carry()
         self._plan_loads()
-        return Plan(self._tables, self._carry, self._noise, self._shared, self._stages)
+        for table, uses in self._uses.items():
+            if len(uses) > 1 or table in self._dense:
+                in_step = all(use.rate is Rate.STEP for use in uses)
+                table.per = Per.STEP_TOKEN if in_step else Per.CHUNK_TOKEN
+        return Plan(arrays, [*arrays.carry, *self._uses], self._stages(), totals)
+
+    def _schedule(self, one: Node) -> _When:
+        """Plans what a node needs in memory. Returns from when a sweep can have the node."""
+        if one.op == "constant" or is_elementwise(one):
+            return max(map(self._when, one.operands), default=_START)
+        if one.op in ("part", "splat"):
+            place, when = self._in_memory(one.operands[0])
+            self._homes[one] = place._replace(column=place.column + one.params.get("start", 0))
+            return when
+        if one.op == "product":
+            table, when = self._copy(one.operands[0])
+            rate = max(self._rates[one], Rate.BEFORE)
+            when = _When(rate, when.stage if when.rate is rate else 0)
+            result = self._result(
+                one, when, [Place(table), *map(self._homes.get, one.operands[1:])]
+            )
+            self._dense |= {table, result}
+            self._copies[one] = result, _When(rate, when.stage + 1)
+            return self._copies[one][1]
+        if one.op == "reduce" and one.size == 1:
+            when, self._homes[one] = self._when(one.operands[0]), Place(self._table(1))
+            self._sweep(when, one.operands[0].size).reductions.append((one, self._homes[one]))
+            self._use(self._homes[one].table, when)
+            return when.next_level()
+        places, whens = zip(*(self._in_memory(o, words=True) for o in one.operands), strict=True)
+        self._copies[one] = self._result(one, max(whens), places), max(whens).next_level()
+        return self._copies[one][1]
+
+    def _when(self, one: Node) -> _When:
+        if one not in self._ready:  # A join is made only if something needs all of it at once.
+            table, self._ready[one] = self._copy(one)
+            self._homes[one] = Place(table)
+        return self._ready[one]
+
+    def _in_memory(self, one: Node, *, words: bool = False) -> tuple[Place, _When]:
+        """The carry does not count, as it is overwritten. `words` insists on values of 32 bits."""
+        home = self._homes.get(one)
+        if home is not None and home.table.per is not Per.ROW and one.op != "splat":
+            if not words or home.table.dtype in ("float32", "int32"):
+                return home, self._ready[one]
+        table, when = self._copy(one)
+        return Place(table), when
+
+    def _copy(self, one: Node) -> tuple[Table, _When]:
+        if one not in self._copies:
+            table = self._table(one.size)
+            self._copies[one] = table, self._store(one, table).next_level()
+        return self._copies[one]
+
+    def _store(self, one: Node, table: Table) -> _When:
+        column = 0
+        for piece in pieces_of(one):
+            self._sweep(self._ready[piece], piece.size).stores.append((piece, Place(table, column)))
+            self._use(table, self._ready[piece])
+            column += piece.size
+        return max(self._ready[piece] for piece in pieces_of(one))
+
+    def _result(self, one: Node, when: _When, operands: Sequence[Place]) -> Table:
+        self._homes[one] = Place(table := self._table(one.size))
+        self._moves.append((when, InMemory(one, tuple(operands), table)))
+        for place in (*operands, self._homes[one]):
+            self._use(place.table, when)
+        return table
+
+    def _total(self, one: Node) -> Total:
+        tables = [self._copy(part)[0] for part in (one.operands if one.op == "outer" else [one])]
+        for table in tables:
+            self._use(table, _END)
+        return Total(*tables, one.params["rounding"]) if one.op == "outer" else Total(None, *tables)
+
+    def _overwrite_carry(self) -> None:
+        """In the step's last sweeps. Only the one that stores a part of the carry can load it."""
+        whens = [self._when(one) for one in self._program.next_carry]
+        whens += [when for when, _ in self._sweeps if when.rate is Rate.STEP]
+        last = max(_FIRST_OF_STEP, _START, *whens)
+        for old, new in zip(self._program.carry, self._program.next_carry, strict=True):
+            if new is not old:
+                self._sweep(last, new.size).stores.append((new, self._homes[old]))
 
     def _plan_loads(self) -> None:
-        """Lets each stage load what an earlier one has computed, storing that where needed."""
-        stored = dict(self._inputs)
-        computed_in: dict[Node, Stage] = {}
+        """Lets each sweep load what an earlier one has computed, storing that where needed."""
+        homes, computed = dict(self._homes), dict[Node, _When]()
 
-        def obtain(node: Node, stage: Stage) -> None:
-            earlier = computed_in.get(node, stage)
-            if node not in stored and earlier is not stage and _can_store(node):
-                stored[node] = Place(self.table(Per.STEP_TOKEN, node.width), 0)
-                earlier.stores.append((node, stored[node]))
-            if node in stored:
-                stage.loads[node] = stored[node]
-            elif isinstance(node, Operation) and computed_in.get(node) is not stage:
-                computed_in[node] = stage
-                for operand in node.operands:
-                    obtain(operand, stage)
+        def keep(one: Node, when: _When) -> None:
+            homes[one] = Place(self._table(one.size))
+            self._sweep(when, one.size).stores.append((one, homes[one]))
+            self._use(homes[one].table, when)
 
-        for stage in self._stages:
-            for node, _ in stage.stores:
-                obtain(node, stage)
-            stored.update((node, place) for node, place in stage.stores if place.table.in_scratch)
+        for (when, _), sweep in sorted(self._sweeps.items(), key=lambda item: item[0]):
+            pending = sweep.results
+            while pending:
+                one = pending.pop()
+                if one.op == "constant" or computed.get(one) == when:
+                    continue
+                if one not in homes and one not in computed:
+                    computed[one] = when
+                    pending += one.operands
+                    continue
+                if one not in homes:
+                    keep(one, computed[one])
+                elif when.rate is Rate.AFTER and homes[one].table.per is Per.ROW:
+                    self._sweep(_FIRST_OF_STEP, one.size).loads[one] = homes[one]
+                    keep(one, _FIRST_OF_STEP)
+                sweep.loads[one] = homes[one]
+                self._use(homes[one].table, when)
+            for one, place in sweep.stores:
+                if place.table in self._uses and one.op != "splat" and one not in self._homes:
+                    homes.setdefault(one, place)
 
-    def _stage_of(self, node: Node) -> int:
-        if node not in self._ready:
-            operands = node.operands if isinstance(node, Operation) else ()
-            self._ready[node] = max(map(self._stage_of, operands), default=0)
-        return self._ready[node]
+    def _stages(self) -> list[Stage]:
+        stages: dict[_When, Stage] = {}
+        sweeps = [(when, sweep) for (when, _), sweep in self._sweeps.items()]
+        for when, work in sorted([*self._moves, *sweeps], key=lambda item: item[0]):
+            stage = stages.setdefault(when._replace(level=0), Stage(when.rate, [], []))
+            is_product = isinstance(work, InMemory) and work.node.op == "product"
+            (stage.products if is_product else stage.work).append(work)  # pyright: ignore[reportArgumentType]
+        return list(stages.values())
 
+    def _sweep(self, when: _When, width: int) -> Sweep:
+        return self._sweeps.setdefault((when, width), Sweep(width))
 
-def _can_store(node: Node) -> bool:
-    """Truth values are computed again instead."""
-    return isinstance(node, Operation) and not node.boolean
+    def _table(self, width: int) -> Table:
+        """A new one in scratch memory. How long its lines must last is settled in the end."""
+        self._uses[table := Table(Per.WORKER, width)] = set()
+        return table
 
-
-def _side_by_side(nodes: Iterable[Node], table: Table) -> Iterable[tuple[Node, Place]]:
-    column = 0
-    for node in nodes:
-        yield node, Place(table, column)
-        column += node.width
+    def _use(self, table: Table, when: _When) -> None:
+        if table in self._uses:
+            self._uses[table].add(when._replace(level=0))

@@ -1,52 +1,32 @@
-"""Elementwise work on one token: a stage of the cell's math, a copy, or zeros."""
+"""The work on one token: a sweep of elementwise math, a lookup, a reduction, a copy, or zeros."""
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 
+from jaxrnn.engines.cpu import integer_math, vector_math
 from jaxrnn.engines.cpu.code import Function
-from jaxrnn.engines.cpu.plan import Place, Stage, Table
-from jaxrnn.engines.cpu.values import Index, Pointer, Vector
-from jaxrnn.engines.cpu.vector_math import OPERATIONS
-from jaxrnn.engines.symbolic.nodes import Constant, Node, Operation
+from jaxrnn.engines.cpu.plan import InMemory, Sweep
+from jaxrnn.engines.cpu.tables import Place
+from jaxrnn.engines.cpu.values import INT32, Index, Pointer, Vector
+from jaxrnn.graphs.nodes import Node, ordered
 
 # Each operation spans several registers, which overlaps the long chains of tanh and σ. Half this
 # many lanes measured 5% slower forward, and twice as many no faster.
 LANES = 32
 
+Address = Callable[[Place], Pointer]
+"""Finds a place in this token's line of a table."""
 
-def run_stage(code: Function, stage: Stage, line_of: Callable[[Table], Pointer]) -> None:
-    """Computes and stores a stage's values. `line_of` finds this token's line in a table."""
-    for width in sorted({node.width for node, _ in stage.stores}):
-        stores = [(node, place) for node, place in stage.stores if node.width == width]
-        for column, lanes in _vectors(code, width):
-            _run_vector(code, stage, stores, line_of, column, lanes)
+_NEUTRAL = {"add": 0.0, "max": -math.inf, "min": math.inf}
 
 
-def _run_vector(
-    code: Function,
-    stage: Stage,
-    stores: list[tuple[Node, Place]],
-    line_of: Callable[[Table], Pointer],
-    column: Index,
-    lanes: int,
-) -> None:
-    values: dict[Node, Vector] = {}
-
-    def address(place: Place) -> Pointer:
-        return line_of(place.table) + place.column + column
-
-    def evaluate(node: Node) -> Vector:
-        if node not in values:
-            if isinstance(node, Constant):
-                values[node] = code.splat(node.value, lanes)
-            elif isinstance(node, Operation) and node not in stage.loads:
-                values[node] = OPERATIONS[node.name](*map(evaluate, node.operands), *node.options)
-            else:
-                values[node] = address(stage.loads[node]).load_vector(lanes)
-        return values[node]
-
-    # Every load comes before the first store, which may overwrite the carry.
-    for value, place in [(evaluate(node), place) for node, place in stores]:
-        address(place).store(value)
+def run(code: Function, work: Sweep | InMemory, address: Address) -> None:
+    if isinstance(work, Sweep):
+        _sweep(code, work, address)
+    else:
+        operation = _lookup if work.node.op == "lookup" else _reduce
+        operation(work.node, address(Place(work.result)), *map(address, work.operands))
 
 
 def copy(source: Pointer, destination: Pointer, width: int) -> None:
@@ -55,8 +35,103 @@ def copy(source: Pointer, destination: Pointer, width: int) -> None:
 
 
 def zero(destination: Pointer, width: int) -> None:
+    _fill(destination, width, functools.partial(destination.code.splat, 0))
+
+
+def _sweep(code: Function, sweep: Sweep, address: Address) -> None:
+    places = [*sweep.loads.values(), *(place for _, place in sweep.stores + sweep.reductions)]
+    addresses = {place: address(place) for place in places}
+    reductions = [_Reduction(code, one.params["how"], sweep.width) for one, _ in sweep.reductions]
+    for column, lanes in _vectors(code, sweep.width):
+        values: dict[Node, Vector] = {}
+        for one in ordered(sweep.results, sweep.loads):
+            if one in sweep.loads:
+                start = addresses[sweep.loads[one]]
+                found = (
+                    start.broadcast(lanes)
+                    if one.op == "splat"
+                    else (start + column).load_vector(lanes)
+                )
+                values[one] = found.differs(0) if one.dtype == bool and not found.boolean else found
+            else:
+                values[one] = _compute(code, one, [values[o] for o in one.operands], lanes)
+        # Every load comes before the first store, which may overwrite the carry.
+        for one, place in sweep.stores:
+            (addresses[place] + column).store(values[one])
+        for (one, _), reduction in zip(sweep.reductions, reductions, strict=True):
+            reduction.add(values[one.operands[0]])
+    for (_, place), reduction in zip(sweep.reductions, reductions, strict=True):
+        addresses[place].store(reduction.result())
+
+
+def _compute(code: Function, one: Node, operands: list[Vector], lanes: int) -> Vector:
+    if one.op == "constant":
+        if one.dtype == "int32":
+            return integer_math.constant(code, int(one.value), lanes)
+        filled = code.splat(float(one.value), lanes)
+        return filled.differs(0) if one.dtype == bool else filled
+    if one.op == "convert":
+        return integer_math.convert(*operands, one.operands[0].dtype.name, one.dtype.name)
+    whole = one.operands[0].dtype == "int32" and one.op != "bitcast"
+    return (integer_math if whole else vector_math).OPERATIONS[one.op](*operands, **one.params)
+
+
+class _Reduction:
+    """Sums, or takes the extreme of, some vectors: lane by lane, and in the end across the lanes."""
+
+    def __init__(self, code: Function, how: str, width: int) -> None:
+        self._combine, self._neutral = vector_math.OPERATIONS[how], _NEUTRAL[how]
+        self._lanes = min(LANES, 2 ** (width - 1).bit_length())
+        self._total = code.variable(code.splat(self._neutral, self._lanes))
+
+    def add(self, values: Vector) -> None:
+        if values.lanes < self._lanes:
+            neutral = values.code.splat(self._neutral, values.lanes)
+            values = values.shuffle(neutral, (min(i, values.lanes) for i in range(self._lanes)))
+        self._total.value = self._combine(self._total.value, values)
+
+    def result(self) -> Vector:
+        total = self._total.value
+        while half := total.lanes // 2:
+            total = self._combine(*(total.shuffle(total, range(i, i + half)) for i in (0, half)))
+        return total
+
+
+def _reduce(one: Node, result: Pointer, source: Pointer) -> None:
+    code, how, inner = result.code, one.params["how"], one.params["inner"]
+    count = one.operands[0].size // one.size
+    with code.range(0, one.size // inner) as outer:
+        block, out = source + outer * (count * inner), result + outer * inner
+        if inner == 1:
+            reduction = _Reduction(code, how, count)
+            for column, lanes in _vectors(code, count):
+                reduction.add((block + column).load_vector(lanes))
+            out.store(reduction.result())
+            return
+        for column, lanes in _vectors(code, inner):
+            total = code.variable((block + column).load_vector(lanes))
+            with code.range(1, count) as line:
+                values = (block + line * inner + column).load_vector(lanes)
+                total.value = vector_math.OPERATIONS[how](total.value, values)
+            (out + column).store(total.value)
+
+
+def _lookup(one: Node, result: Pointer, table: Pointer, offsets: Pointer) -> None:
+    """The only place where a value leads to an address. It clamps, whatever the graph has done."""
+    code, (size, count) = result.code, (operand.size for operand in one.operands)
+    length, stride = one.size // count, one.params["stride"]
+    with code.range(0, count) as index:
+        offset = (offsets.to(INT32) + index).load().at_most(size - (length if stride else 1))
+        source = table + code.choose(offset < 0, 0, offset)
+        if stride:
+            copy(source, result + index * length, length)
+        else:
+            _fill(result + index * length, length, source.broadcast)
+
+
+def _fill(destination: Pointer, width: int, values: Callable[[int], Vector]) -> None:
     for column, lanes in _vectors(destination.code, width):
-        (destination + column).store(destination.code.splat(0, lanes))
+        (destination + column).store(values(lanes))
 
 
 def _vectors(code: Function, width: int) -> Iterator[tuple[Index, int]]:

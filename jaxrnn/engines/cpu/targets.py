@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llvmlite import binding
 
-from jaxrnn.engines.common import Unsupported
+from jaxrnn.graphs.vocabulary import Unsupported
 
 PANEL = 16
 """Floats in a cache line: the width of a panel of columns in a product, on every target."""

@@ -164,9 +164,12 @@ def _tile(
     depth: Int,
     panels: int,
 ) -> None:
-    """One tile, whose sums stay in registers for the whole depth."""
+    """One tile, whose sums stay in registers for the whole depth.
+
+    `start` is added last. It may be a large total, which would round off each of the small terms.
+    """
     sums = {
-        (row, panel): code.variable(start.at(row, panel).load_vector(PANEL))
+        (row, panel): code.variable(code.splat(0, PANEL))
         for row in range(rows)
         for panel in range(panels)
     }
@@ -180,7 +183,7 @@ def _tile(
                 total = sums[row, panel]
                 total.value = _multiply_add(paired, total.value, value, weights[panel])
     for (row, panel), total in sums.items():
-        out.at(row, panel).store(total.value)
+        out.at(row, panel).store(start.at(row, panel).load_vector(PANEL) + total.value)
 
 
 def _multiply_add(paired: bool, total: Vector, value: Vector, weight: Vector) -> Vector:

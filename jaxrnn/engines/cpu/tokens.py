@@ -1,4 +1,4 @@
-"""Turns the flags into lists of tokens. A worker has its own lists, and needs no phase for them.
+"""Turns the live steps into lists of tokens. A worker has its own lists, and needs no phase for them.
 
     task    a range of rows; tasks share nothing that they write
     group   up to `GROUP_ROWS` of those rows, taken through all their steps together
@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from jaxrnn.engines.cpu.handler import Worker
 from jaxrnn.engines.cpu.layout import GROUP_ROWS, Layout
-from jaxrnn.engines.cpu.values import Index, Int
+from jaxrnn.engines.cpu.values import INT32, Index, Int
 
 
 class Rows(NamedTuple):
@@ -32,7 +32,6 @@ class Span(NamedTuple):
 class Token(NamedTuple):
     t: Int
     row: Int
-    after_reset: Int
 
 
 class Tokens:
@@ -44,7 +43,6 @@ class Tokens:
         room = layout.chunk_tokens + 1
         self._listed = [self._code.integers(room) for _ in Token._fields]
         self._step_ends = self._code.integers(room)
-        self._resets = self._code.integers(GROUP_ROWS)  # Passed since each row's last token.
         self._padding = self._code.variable(0)
 
     @contextlib.contextmanager
@@ -54,8 +52,6 @@ class Tokens:
         count = code.choose(task.size > 0, task.size.ceil_div(GROUP_ROWS), 1)
         with code.range(0, count) as group:
             start, stop = (task.size * (group + n) // count for n in (0, 1))
-            with code.range(0, stop - start) as slot:
-                (self._resets + slot).store(0)
             self._padding.value = (stop - start) * self._worker.sizes.time
             yield Rows(task.first + start, stop - start)
 
@@ -70,7 +66,7 @@ class Tokens:
             with code.while_(lambda: (walked.value < time) & (tokens.value <= room)):
                 t, before = code.choose(down, time - 1 - walked.value, walked.value), tokens.value
                 with code.range(0, group.size) as slot:
-                    tokens.value += self._list(tokens.value, t, group.first + slot, slot, down)
+                    tokens.value += self._list(tokens.value, t, group.first + slot)
                 (self._step_ends + steps.value).store(tokens.value)
                 steps.value += (tokens.value > before).as_count()
                 walked.value += 1
@@ -87,12 +83,7 @@ class Tokens:
             first.value, step.value = stop, step.value + 1
 
     def __getitem__(self, number: Int) -> Token:
-        t, row, after_reset = ((column + number).load() for column in self._listed)
-        return Token(t, row, after_reset.differs(0))
-
-    def ends_in_reset(self, slot: Int) -> Int:
-        """Once a group's chunks are over: whether a reset came after a row's last token."""
-        return (self._resets + slot).load_flag()
+        return Token(*((column + number).load() for column in self._listed))
 
     def any_padding(self) -> Int:
         """Once a group's chunks are over: whether any of its steps was not live."""
@@ -106,21 +97,20 @@ class Tokens:
         sizes = self._worker.sizes
         return t * sizes.batch + row if self._layout.time_major else row * sizes.time + t
 
-    def _list(self, number: Int, t: Int, row: Int, slot: Int, down: Int) -> Int:
+    def _list(self, number: Int, t: Int, row: Int) -> Int:
         """Writes a step into the lists, where the next overwrites it unless this returns 1."""
-        live, reset = self.is_live(t, row), (self._route.reset + self.frame(t, row)).load_flag()
-        after_reset = self.ends_in_reset(slot) | (reset & ~down)
-        for column, value in zip(self._listed, (t, row, after_reset.as_count()), strict=True):
+        for column, value in zip(self._listed, (t, row), strict=True):
             (column + number).store(value)
-        (self._resets + slot).store(((after_reset & ~live) | (reset & down)).as_count())
-        return live.as_count()
+        return self.is_live(t, row).as_count()
 
     def _task_rows(self) -> Rows:
         """Tasks get equal shares of the tokens, not of the rows."""
         code, sizes, task = self._code, self._worker.sizes, self._worker.task
 
         def cost(row: Int) -> Int:
-            return (self._route.tokens + row).load() + 1  # Even an empty row has a carry to copy.
+            return (
+                self._route.tokens.to(INT32) + row
+            ).load() + 1  # Even an empty row has a carry to copy.
 
         total, before, first, stop = (code.variable(0) for _ in range(4))
         with code.range(0, sizes.batch) as row:

@@ -1,11 +1,14 @@
-"""The gradients of the weights, which grow chunk by chunk while the cotangents are in cache.
+"""A program's sums, which grow chunk by chunk while their terms are in cache.
 
 Each task has its own, and JAX adds them up in order, so the bits never depend on timing.
+
+No running sum has more than a few hundred terms: a chunk's tokens are summed from zero and then
+added to the total, and in a long call the total is *folded* into a second one from time to time.
 """
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,89 +17,113 @@ from jax import Array
 from jaxrnn.engines.cpu import packing, pointwise, tiles
 from jaxrnn.engines.cpu.handler import Buffer
 from jaxrnn.engines.cpu.packing import Format
-from jaxrnn.engines.cpu.plan import Table
-from jaxrnn.engines.cpu.targets import PANEL
+from jaxrnn.engines.cpu.plan import Total
+from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.tiles import Matrix, count_panels
-from jaxrnn.engines.cpu.values import Int
+from jaxrnn.engines.cpu.values import Int, Pointer
 from jaxrnn.engines.cpu.walk import Walk
 
-
-class Total(NamedTuple):
-    """The sum over tokens of `valuesᵀ @ cotangents`, or of the cotangents themselves."""
-
-    values: Table | None
-    cotangents: Table
-
-    @property
-    def rows(self) -> int:
-        return 1 if self.values is None else self.values.width
-
-    @property
-    def panels(self) -> int:
-        return count_panels(self.cotangents.width)
+FOLD_CHUNKS = 64
 
 
 class Totals:
     """Keeps some totals.
 
     Attributes:
-        results: The buffers for what `gather` takes.
+        results: The buffers for what `gather` takes: for each total, itself and its folded part.
         scratch: The other buffers that it needs among the results.
     """
 
-    def __init__(self, totals: Sequence[Total], form: Format, chunk_tokens: int) -> None:
-        self._form, self._chunk_tokens = form, chunk_tokens
-        self._buffers = {t: Buffer(("tasks", t.rows, t.panels * PANEL)) for t in totals}
-        self._depth = form.room(chunk_tokens) + 1
-        self._stride = (max(count_panels(total.rows) for total in totals) | 1) * PANEL
-        widths = self._stride, max(total.panels for total in totals) * PANEL
-        self.scratch = [Buffer(("tasks", "members", self._depth * w * form.rounds)) for w in widths]
-        self.results = list(self._buffers.values())
+    def __init__(self, totals: Sequence[Total], target: Target, chunk_tokens: int) -> None:
+        self._totals, self._chunk_tokens = totals, chunk_tokens
+        shapes = [("tasks", _rows(total), _panels(total) * PANEL) for total in totals]
+        self.results = tuple((Buffer(shape), Buffer(("folds", *shape))) for shape in shapes)
+        self._forms = [Format.of(total.rounding, target) for total in totals]
 
-    def gather(self, results: Sequence[Array]) -> dict[Total, Array]:
+        rounded = [
+            (total, form) for total, form in zip(totals, self._forms, strict=True) if form.rounds
+        ]
+        self._depth = max((form.room(chunk_tokens) + 1 for _, form in rounded), default=0)
+        self._stride = (max((count_panels(_rows(t)) for t, _ in rounded), default=0) | 1) * PANEL
+        widths = self._stride, max((_panels(total) for total, _ in rounded), default=0) * PANEL
+        self.scratch = [Buffer(("tasks", "members", self._depth * width)) for width in widths]
+
+    def gather(self, results: Sequence[tuple[Array, Array]]) -> list[Array]:
         """Adds up the tasks' totals, once the kernel has run."""
-        sums = {}
-        for total, per_task in zip(self._buffers, results, strict=True):
-            whole = functools.reduce(jnp.add, per_task)[:, : total.cotangents.width]
-            sums[total] = whole[0] if total.values is None else whole
-        return sums
+        return [
+            functools.reduce(jnp.add, [part for parts in (*folded, rest) for part in parts])[
+                :, : total.cotangents.width
+            ]
+            for total, (rest, folded) in zip(self._totals, results, strict=True)
+        ]
 
     def start(self, walk: Walk) -> None:
-        """Products read whole panels, but steps write only the width of a line."""
-        for table in dict.fromkeys(total.cotangents for total in self._buffers):
+        """Products read whole panels, but sweeps write only the width of a line."""
+        for table in dict.fromkeys(total.cotangents for total in self._totals):
             if rest := -table.width % PANEL:
                 with walk.worker.team.range(self._chunk_tokens) as token:
                     pointwise.zero(walk.matrix(table, 1).at(token, table.width), rest)
 
     def add(self, walk: Walk, tokens: Int) -> None:
         """Adds a chunk's tokens to the totals. The first chunk starts them from zero."""
-        worker = walk.worker
-        afresh = worker.code.count_passes().equals(0)
-        for total, buffer in self._buffers.items():
-            with worker.team.phase(total.panels) as part:
-                first, stop = part.of(total.panels)
-                out = Matrix(worker.own_part(buffer), total.panels * PANEL, PANEL).from_(0, first)
-                start = tiles.zeros(worker.code).if_(afresh, out)
+        worker, code = walk.worker, walk.worker.code
+        chunks = code.count_passes()
+        afresh = chunks.equals(0)
+        for total, form, buffers in zip(self._totals, self._forms, self.results, strict=True):
+            rows, panels = _rows(total), _panels(total)
+            with worker.team.phase(panels) as part:
+                first, stop = part.of(panels)
+                out, folded = (Matrix(worker.own_part(b), panels * PANEL, PANEL) for b in buffers)
                 right = walk.matrix(total.cotangents, PANEL).from_(0, first)
-                paired, depth = False, tokens
                 if total.values is None:
-                    left = Matrix(worker.code.constant(np.float32(1).tobytes()), 0, 0)
-                elif self._form.rounds:
-                    values = walk.matrix(total.values, 1)
-                    left, right = self._round(walk, values, right, tokens, total.rows, stop - first)
-                    paired, depth = self._form.paired, self._form.words(tokens)
+                    left = Matrix(code.constant(np.float32(1).tobytes()), 0, 0)
+                elif form.rounds:
+                    operands = walk.matrix(total.values, 1), right
+                    left, right = self._round(walk, form, *operands, tokens, rows, stop - first)
                 else:
                     left = walk.matrix(total.values, 1).transposed()
-                sizes = total.rows, depth, stop - first
-                tiles.multiply(worker.target, paired, out, start, left, right, *sizes)
+                own, sizes = out.from_(0, first), (rows, form.words(tokens), stop - first)
+                start = tiles.zeros(code).if_(afresh, own)
+                tiles.multiply(worker.target, form.paired, own, start, left, right, *sizes)
+                with (
+                    code.when((worker.sizes.folds > 0) & (chunks % FOLD_CHUNKS).equals(0)),
+                    code.range(0, rows) as row,
+                    code.range(first, stop) as panel,
+                ):
+                    _fold(out.at(row, panel), folded.at(row, panel), afresh)
 
     def _round(
-        self, walk: Walk, values: Matrix, cotangents: Matrix, tokens: Int, rows: int, panels: Int
+        self,
+        walk: Walk,
+        form: Format,
+        values: Matrix,
+        cotangents: Matrix,
+        tokens: Int,
+        rows: int,
+        panels: Int,
     ) -> tuple[Matrix, Matrix]:
         """Both operands are packed, as it is the tokens that pair up in each."""
         worker, (left, right) = walk.worker, map(walk.worker.own_part, self.scratch)
         packed = Matrix(right, PANEL, self._depth * PANEL)
         lines = Matrix(left, self._stride, PANEL)
-        packing.pack(worker.target, self._form, lines, values, tokens, rows)
-        packing.pack(worker.target, self._form, packed, cotangents, tokens, panels * PANEL)
+        packing.pack(worker.target, form, lines, values, tokens, rows)
+        packing.pack(worker.target, form, packed, cotangents, tokens, panels * PANEL)
         return Matrix(left, 1, self._stride), packed
+
+
+def _fold(total: Pointer, folded: Pointer, afresh: Int) -> None:
+    """Moves a panel into the folded sum, and leaves in its place what that has rounded off."""
+    code = total.code
+    small = total.load_vector(PANEL)
+    large = code.choose(afresh, tiles.zeros(code).address, folded).load_vector(PANEL)
+    both = large + small
+    folded.store(both)
+    total.store((both.intrinsic("fabs") < math.inf).select(small - (both - large), 0))
+
+
+def _rows(total: Total) -> int:
+    return 1 if total.values is None else total.values.width
+
+
+def _panels(total: Total) -> int:
+    return count_panels(total.cotangents.width)

@@ -17,7 +17,7 @@ ELEMENTS = {
     "bfloat16": BFLOAT_BITS,
     "float16": HALF,
     "float32": FLOAT,
-    "int32": INT32,
+    "int32": FLOAT,  # Vectors hold their bits.
 }
 """How memory holds each dtype."""
 
@@ -142,8 +142,12 @@ class Vector(Value):
         return self.like(self.code.builder.shuffle_vector(self.raw, other.raw, picks))
 
     def narrow(self, element: Any) -> Any:
-        """Rounds to the nearest floats of a type in `ELEMENTS`, and returns LLVM's value."""
+        """As the nearest values of a type in `ELEMENTS`. Returns LLVM's value."""
         builder, kind = self.code.builder, ir.VectorType(element, self.lanes)
+        if element == BYTE:
+            return builder.zext((self if self.boolean else self.differs(0)).raw, kind)
+        if self.boolean:
+            return self.select(1, 0).narrow(element)
         if element != BFLOAT_BITS:
             return builder.fptrunc(self.raw, kind)
         # Not every target has an instruction for it. Ties go to even, and NaN must not carry over.
@@ -226,7 +230,7 @@ class Pointer(Value):
         return Vector(code, code.call(name, zeros.raw.type, self, alignment, mask, zeros))
 
     def broadcast(self, lanes: int) -> Vector:
-        """Reads one float into every lane."""
+        """Reads one value into every lane."""
         one = self.load_vector(1)
         return one.shuffle(one, [0] * lanes)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from jaxrnn.engines.cpu.values import Vector
+from jaxrnn.engines.cpu.values import ELEMENTS, Vector
 
 _LN2 = math.log(2)
 _LN2_HIGH = round(_LN2 * 2**12) / 2**12  # Few bits, so its product with an exponent is exact.
@@ -136,9 +136,9 @@ def erf(x: Vector) -> Vector:
 # The rest
 
 
-def _integer_pow(x: Vector, y: int) -> Vector:
-    power = functools.reduce(operator.mul, [x] * abs(y), x.code.splat(1, x.lanes))
-    return power if y >= 0 else 1 / power
+def _integer_pow(x: Vector, power: int) -> Vector:
+    product = functools.reduce(operator.mul, [x] * abs(power), x.code.splat(1, x.lanes))
+    return product if power >= 0 else 1 / product
 
 
 def _from_c(function: str) -> Callable[..., Vector]:
@@ -153,9 +153,9 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "add": operator.add,
     "add_any": operator.add,
     "and": operator.and_,
+    "bitcast": lambda x: x,
     "ceil": lambda x: x.intrinsic("ceil"),
     "clamp": lambda low, x, high: x.intrinsic("maximum", low).intrinsic("minimum", high),
-    "convert_element_type": lambda x: x.select(1, 0) if x.boolean else x.differs(0),
     "div": operator.truediv,
     "eq": lambda x, y: ~(x ^ y) if x.boolean else x.equals(y),
     "erf": erf,
@@ -172,10 +172,10 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "log1p": log1p,
     "logistic": logistic,
     "lt": operator.lt,
-    "mask_bits": lambda x, mask: x.on_bits("and_", mask),
     "max": lambda x, y: x.intrinsic("maximum", y),
     "min": lambda x, y: x.intrinsic("minimum", y),
     "mul": operator.mul,
+    "narrow": lambda x, to: Vector.widen(x.code, x.narrow(ELEMENTS[to])),
     "ne": lambda x, y: x ^ y if x.boolean else x.differs(y),
     "neg": Vector.__neg__,
     "not": Vector.__invert__,
@@ -193,4 +193,4 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "tanh": tanh,
     "xor": operator.xor,
 } | {name: _from_c(name) for name in _IN_C.split()}
-"""By the name of the primitive. A cell that uses any other runs on the scan."""
+"""By the name of the primitive. They are those of `graphs.vocabulary`, on floats and truth values."""

@@ -1,15 +1,15 @@
-"""The work on tokens that the forward and the backward loop share. Each piece is a team's phase."""
+"""One worker's way through the tokens of its task. Each piece of work is a phase of its team."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
-
-import jax
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from jaxrnn.engines.cpu import pointwise
-from jaxrnn.engines.cpu.handler import Worker
+from jaxrnn.engines.cpu.handler import Buffer, Worker
 from jaxrnn.engines.cpu.layout import Layout
-from jaxrnn.engines.cpu.plan import Per, Table, TableProduct
+from jaxrnn.engines.cpu.plan import InMemory, Sweep
+from jaxrnn.engines.cpu.tables import Per, Place, Table
 from jaxrnn.engines.cpu.tiles import Matrix
 from jaxrnn.engines.cpu.tokens import Rows, Span, Tokens
 from jaxrnn.engines.cpu.values import Index, Int, Pointer
@@ -25,20 +25,24 @@ class Position(NamedTuple):
 
 
 class Walk:
-    """Writes one worker's way through its task."""
+    """Writes the loops, and finds each token's lines in the tables."""
 
     def __init__(self, worker: Worker, layout: Layout) -> None:
         self.worker, self._layout, self._code = worker, layout, worker.code
-        self._tokens, self._carry = Tokens(worker, layout), jax.tree.leaves(layout.plan.carry)
-        scratch = worker.own_part(layout.scratch)
-        self._tables = {table: scratch + offset for table, offset in layout.offsets.items()}
-        self._tables |= {table: worker.addresses[array] for table, array in layout.arrays.items()}
+        self._tokens = Tokens(worker, layout)
+        scratch = {buffer: worker.own_part(buffer) for buffer in layout.scratch}
+        self._tables = {
+            table: scratch[buffer] + layout.offsets[table]
+            if table.in_scratch
+            else worker.addresses[buffer]
+            for table, buffer in layout.buffers.items()
+        }
         self._group = Rows(*[worker.code.integer(0)] * 2)
 
     @contextlib.contextmanager
-    def chunks(self, results: Sequence[Table]) -> Iterator[Span]:
-        """Loops over all chunks. Moves the carry, and zeroes the padding of the `results`."""
-        code, team = self._code, self.worker.team
+    def chunks(self) -> Iterator[Span]:
+        """Loops over all chunks. Moves the carry, and zeroes the padding of what is written."""
+        team, arrays = self.worker.team, self._layout.plan.arrays
         with self._tokens.groups() as self._group:
             with team.range(self._group.size) as slot:
                 for outside, inside, width in self._carry_lines(self._layout.carry_in, slot):
@@ -46,41 +50,33 @@ class Walk:
             with self._tokens.chunks(self._group) as chunk:
                 yield chunk
             with team.range(self._group.size) as slot:
-                with code.when(self._tokens.ends_in_reset(slot)):
-                    self._zero(self._carry, Position(0, self._group.first + slot))
                 for outside, inside, width in self._carry_lines(self._layout.carry_out, slot):
                     pointwise.copy(inside, outside, width)
-            self._zero_padding(results)
+            self._zero_padding(arrays.outputs + arrays.saves)
 
-    def run_steps(
-        self, chunk: Span, multiply: Callable[["Walk", TableProduct, Span], None], members: int
-    ) -> None:
-        """Runs the cell's stages, step after step, shared among at most some members."""
+    @contextlib.contextmanager
+    def steps(self, chunk: Span, members: int) -> Iterator[Span]:
+        """Loops over a chunk's steps, whose work is shared among at most some members."""
         with self.worker.team.at_most(members), self._tokens.steps(chunk) as step:
-            for index, stage in enumerate(self._layout.plan.stages):
-                with self._each(step) as (token, after_reset):
-                    if index == 0:
-                        with self._code.when(after_reset):
-                            self._zero(self._carry, token)
-                    pointwise.run_stage(self._code, stage, lambda table: self._line(table, token))
-                for planned in stage.products:
-                    multiply(self, planned, step)
+            yield step
 
-    def copy_tokens(self, chunk: Span, source: Table, destination: Table) -> None:
-        """Copies each token's line: a gather into scratch, or a scatter out of it."""
-        with self._each(chunk) as (token, _):
-            pointwise.copy(self._line(source, token), self._line(destination, token), source.width)
+    def work(self, work: Sequence[Sweep | InMemory], tokens: Span) -> None:
+        """Does a stage's work on each of some tokens."""
+        if work:
+            with self.worker.team.range(tokens.size) as index:
+                position = Position(
+                    *self._tokens[tokens.first + index], index, tokens.first + index
+                )
+                for each in work:
+                    pointwise.run(self._code, each, functools.partial(self._address, position))
+
+    def start_of(self, table: Table) -> Pointer:
+        return self._tables[table]
 
     def matrix(self, table: Table, column_stride: int, first_token: Index = 0) -> Matrix:
         """A scratch table as a matrix, from the line of a step's first token on."""
         whole = Matrix(self._tables[table], table.stride, column_stride)
         return whole.from_(first_token, 0) if table.per is Per.CHUNK_TOKEN else whole
-
-    @contextlib.contextmanager
-    def _each(self, span: Span) -> Iterator[tuple[Position, Int]]:
-        with self.worker.team.range(span.size) as index:
-            t, row, after_reset = self._tokens[span.first + index]
-            yield Position(t, row, in_step=index, in_chunk=span.first + index), after_reset
 
     def _zero_padding(self, tables: Sequence[Table]) -> None:
         code, (first, count) = self._code, self._group
@@ -90,14 +86,11 @@ class Walk:
             code.range(first, first + count) as row,
             code.when(~self._tokens.is_live(t, row)),
         ):
-            self._zero(tables, Position(t, row))
+            for table in tables:
+                pointwise.zero(self._address(Position(t, row), Place(table)), table.width)
 
-    def _zero(self, tables: Sequence[Table], position: Position) -> None:
-        for table in tables:
-            pointwise.zero(self._line(table, position), table.width)
-
-    def _line(self, table: Table, position: Position) -> Pointer:
-        match table.per:
+    def _address(self, position: Position, place: Place) -> Pointer:
+        match place.table.per:
             case Per.ROW:
                 index = position.row - self._group.first
             case Per.STEP_TOKEN:
@@ -108,13 +101,15 @@ class Walk:
                 index = self._tokens.frame(position.t, position.row)
             case Per.RESIDUAL:
                 index = position.t * self.worker.sizes.batch + position.row
-            case Per.CALL:
+            case Per.CALL | Per.WORKER:
                 index = 0
-        return self._tables[table] + index * table.stride
+        return self._tables[place.table] + (index * place.table.stride + place.column)
 
-    def _carry_lines(self, arrays: Any, slot: Int) -> Iterator[tuple[Pointer, Pointer, int]]:
+    def _carry_lines(
+        self, arrays: Sequence[Buffer], slot: Int
+    ) -> Iterator[tuple[Pointer, Pointer, int]]:
         """Yields each part of a row's carry, in `arrays` and in scratch."""
         row = self._group.first + slot
-        for array, table in zip(jax.tree.leaves(arrays), self._carry, strict=True):
+        for array, table in zip(arrays, self._layout.plan.arrays.carry, strict=True):
             outside = self.worker.addresses[array] + row * table.width
-            yield outside, self._line(table, Position(0, row)), table.width
+            yield outside, self._address(Position(0, row), Place(table)), table.width

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxrnn.engines.common import Unsupported
+from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.engines.gpu.pointwise import OPERATIONS
 from jaxrnn.engines.gpu.program import Program
 from jaxrnn.engines.symbolic.nodes import Multiplication, Operation

@@ -1,0 +1,95 @@
+"""Runs layers that are made of other layers."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxrnn import arguments
+from jaxrnn.cells import Carry, Cell, FunctionCell, noise
+from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack
+from jaxrnn.resets import Flags
+from jaxrnn.running import Call, Ran, run_cell
+
+
+def run_layer(
+    name: str,
+    layer: Layer,
+    starts: tuple[Carry | None, Carry | None],
+    inputs: Any,
+    flags: Flags,
+    key: Array | None,
+    call: Call,
+) -> Ran:
+    """Runs a layer, with noise if there is a key.
+
+    Args:
+        name: What an error calls it.
+        starts: The initial carry, and that after a reset.
+    """
+
+    def run(field: str, inner: Layer, inputs: Any, index: int | None, turn: bool = False) -> Ran:
+        own = starts if index is None else tuple(s if s is None else s[index] for s in starts)
+        subkey = None if key is None else jax.random.fold_in(key, index or 0)
+        settings = call.settings._replace(reverse=call.settings.reverse != turn)
+        directed = call._replace(settings=settings)
+        return run_layer(f"{name}.{field}", inner, own, inputs, flags, subkey, directed)
+
+    def together(parts: list[Ran], outputs: Any) -> Ran:
+        carry, _, carries = zip(*parts, strict=True)
+        return Ran(carry, outputs, carries if call.return_carries else None)
+
+    match layer:
+        case Cell() | FunctionCell():
+            inputs = arguments.handed_on(name, inputs, layer, flags.live.shape)
+            return run_cell(layer, *starts, inputs, flags, key, call)
+        case Reversed():
+            return run("layer", layer.layer, inputs, None, turn=True)
+        case Bidirectional():
+            forward = run("forward", layer.forward, inputs, 0)
+            backward = run("backward", layer.backward, inputs, 1, turn=True)
+            outputs = _joined(name, forward.outputs, backward.outputs, flags.live.ndim)
+            return together([forward, backward], outputs)
+        case Stack():
+            parts = []
+            for index, inner in enumerate(layer.layers):
+                if index and layer.dropout and key is not None:
+                    own_key = jax.random.fold_in(key, len(layer.layers) + index)
+                    inputs = _dropped(inputs, layer.dropout, own_key, flags.live.shape, call)
+                parts.append(run(f"layers[{index}]", inner, inputs, index))
+                inputs = parts[-1].outputs
+            return together(parts, inputs)
+
+
+def _joined(name: str, forward: Any, backward: Any, axes: int) -> Any:
+    rows = [jax.tree.map(lambda a: str(list(a.shape[axes:])), half) for half in (forward, backward)]
+    (ahead, one), (back, other) = map(jax.tree.flatten, (forward, backward))
+    pairs = zip(ahead, back, strict=False)
+    if one != other or any(a.ndim == axes or a.shape[:-1] != b.shape[:-1] for a, b in pairs):
+        raise ValueError(
+            f"`{name}` joins its directions' outputs along their last axis, so they must have one, "
+            f"and agree in all else. A step of them gives the shapes {rows[0]} and {rows[1]}."
+        )
+    return jax.tree.map(lambda *halves: jnp.concatenate(halves, axis=-1), forward, backward)
+
+
+def _dropped(inputs: Any, rate: float, key: Array, frames: tuple[int, ...], call: Call) -> Any:
+    """Dropout on each floating array."""
+    (arrays, structure), time_axis = (
+        jax.tree.flatten(inputs),
+        call.settings.time_axis(len(frames) - 1),
+    )
+    wanted = [
+        noise.Mask(1 - rate, frames[time_axis], math.prod(array.shape[len(frames) :]))
+        if jnp.issubdtype(array.dtype, jnp.inexact)
+        else None
+        for array in arrays
+    ]
+    return structure.unflatten(
+        array if keep is None else noise.drop(array, keep.reshape(array.shape), rate)
+        for array, keep in zip(
+            arrays, noise.draw_masks(key, wanted, frames, time_axis), strict=True
+        )
+    )

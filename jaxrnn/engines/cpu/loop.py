@@ -1,0 +1,93 @@
+"""The kernel, for any program: for each chunk, its stages in order, then the totals."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jaxrnn.engines.common import Operands, Results
+from jaxrnn.engines.cpu import splitting
+from jaxrnn.engines.cpu.handler import Kernel, Worker
+from jaxrnn.engines.cpu.layout import Layout
+from jaxrnn.engines.cpu.plan import Stage, plan
+from jaxrnn.engines.cpu.products import Products, View
+from jaxrnn.engines.cpu.targets import Target
+from jaxrnn.engines.cpu.tokens import Span
+from jaxrnn.engines.cpu.totals import Totals
+from jaxrnn.engines.cpu.walk import Walk
+from jaxrnn.graphs.program import Program, Rate
+
+CHUNK_TOKENS = 96  # Enough rows for a product to run at full speed.
+# A chunk should stay in cache, but each rewrites the totals, which may themselves not.
+SUMMING_CHUNK_TOKENS = 160
+LONG_CHUNK_TOKENS, LONG_FROM_TOTALS = 384, 2**21
+
+
+class Form(NamedTuple):
+    """All that a kernel's code depends on.
+
+    Attributes:
+        program: Of flat vectors.
+        dtypes: Those of its arrays, field by field.
+        views: For each of its weights that is a matrix, how that lies in its array.
+        name: What a profiler calls it.
+    """
+
+    program: Program
+    dtypes: tuple[tuple[str, ...], ...]
+    views: tuple[View | None, ...]
+    time_major: bool
+    target: Target
+    name: str = "forward"
+
+
+class Written(NamedTuple):
+    """What a kernel writes. `Totals.gather` turns its sums into the program's."""
+
+    results: Results
+    scratch: Any
+
+
+class Generated:
+    """The kernel of a form.
+
+    Attributes:
+        kernel: From `Operands`, with a `Route` for the live steps, to `Written`.
+    """
+
+    def __init__(self, form: Form) -> None:
+        planned, summed = plan(form.program, form.dtypes), sum(s.size for s in form.program.sums)
+        chunk = SUMMING_CHUNK_TOKENS if summed else CHUNK_TOKENS
+        chunk = LONG_CHUNK_TOKENS if summed >= LONG_FROM_TOTALS else chunk
+        arrays = planned.arrays
+        views = {
+            table: view for table, view in zip(arrays.weights, form.views, strict=True) if view
+        }
+        self._layout = layout = Layout(planned, time_major=form.time_major, chunk_tokens=chunk)
+        self._products = products = Products(layout, views, form.target)
+        self.totals = totals = Totals(planned.totals, form.target, chunk)
+
+        given = layout.of(arrays.weights), layout.carry_in, *map(layout.of, arrays[2:4])
+        results = Results(layout.carry_out, *map(layout.of, arrays[5:7]), totals.results)
+        written = Written(results, (layout.scratch, products.scratch, totals.scratch))
+        operands = Operands(*given, layout.route)
+        self.kernel = Kernel(form.name, form.target, operands, written, self._write)
+        self.cost = splitting.Cost.of(form.program, self.kernel, chunk)
+
+    def _write(self, worker: Worker) -> None:
+        walk = Walk(worker, self._layout)
+        self._products.pack(worker)
+        self.totals.start(walk)
+        with walk.chunks() as chunk:
+            for rate, stages in itertools.groupby(self._layout.plan.stages, lambda s: s.rate):
+                if rate is Rate.STEP:
+                    with walk.steps(chunk, self.cost.step_members) as step:
+                        self._run(walk, list(stages), step)
+                else:
+                    self._run(walk, list(stages), chunk)
+            self.totals.add(walk, chunk.size)
+
+    def _run(self, walk: Walk, stages: Sequence[Stage], tokens: Span) -> None:
+        for stage in stages:
+            walk.work(stage.work, tokens)
+            for product in stage.products:
+                self._products.multiply(walk, product, tokens)

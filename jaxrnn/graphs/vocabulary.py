@@ -1,0 +1,139 @@
+"""The operations that a CPU kernel can do to values that vary. JAX does all others."""
+
+import jax.numpy as jnp
+
+from jaxrnn.graphs.nodes import Node, dependents, inputs, ordered
+from jaxrnn.graphs.rules import CUSTOM_CALLS, inlined
+from jaxrnn.graphs.simplifying import rebuilt
+from jaxrnn.graphs.tracing import line_of
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+MOVES = _names(
+    "broadcast_in_dim concatenate copy pad pvary reshape rev slice split squeeze stack tile "
+    "transpose unstack"
+)
+"""They only say which value goes where."""
+
+_COMPARISONS = _names("eq ge gt le lt ne")
+_ARITHMETIC = _COMPARISONS | _names("abs add add_any clamp max min mul neg sign square sub")
+ELEMENTWISE = {
+    "bool": _names("and eq ne not or xor"),
+    "int32": _ARITHMETIC | _names("and div not or rem xor"),
+    "float32": _ARITHMETIC
+    | _names(
+        "acos acosh asin asinh atan atan2 atanh cbrt ceil cos cosh div erf erfc exp exp2 expm1 "
+        "floor integer_pow is_finite log log1p log2 logistic one_minus_square polynomial pow rem "
+        "round rsqrt sin sinh sqrt tan tanh"
+    ),
+}
+"""By the dtype of their operands. Floats of 16 bits are computed as float32, and then rounded."""
+
+COPIES = _names("bitcast_convert_type name stop_gradient")  # To a kernel, which keeps only bits.
+_ON_ANY_DTYPE = MOVES | COPIES | _names("convert_element_type select_n")
+_REDUCTIONS = {
+    "bool": _names("reduce_and reduce_or"),
+    "int32": _names(""),
+    "float32": _names("argmax argmin dot_general reduce_max reduce_min reduce_sum"),
+}
+_FLOATS = ("bfloat16", "float16", "float32")
+
+# On a CPU these all mean float32. The others name an algorithm that rounds its operands.
+_PRECISIONS = ("DEFAULT", "HIGH", "HIGHEST", "F32_F32_F32")
+
+
+class Unsupported(Exception):
+    """A kernel cannot run this call, for the reason given. The scan can."""
+
+    @classmethod
+    def using(cls, one: Node, why: str = "which the kernel lacks") -> "Unsupported":
+        return cls(f"the step uses `{one.op}`{line_of(one)}, {why}")
+
+    def for_caller(self) -> NotImplementedError:
+        """The error for a caller who insists on the kernel."""
+        return NotImplementedError(
+            f'`implementation="kernel"` cannot run this call: {self}. '
+            'With `implementation="auto"` it runs as a `lax.scan`.'
+        )
+
+
+def is_floating(one: Node) -> bool:
+    return jnp.issubdtype(one.dtype, jnp.floating)
+
+
+def is_inexact(one: Node) -> bool:
+    return jnp.issubdtype(one.dtype, jnp.inexact)
+
+
+def lane_dtype(one: Node) -> str:
+    """How a kernel holds a node's values."""
+    return "float32" if one.dtype.name in _FLOATS else one.dtype.name
+
+
+def is_cheap(one: Node) -> bool:
+    """Whether it is elementwise, so that computing it again is no dearer than saving it."""
+    if one.op in CUSTOM_CALLS:
+        return all(map(is_cheap, body(one)))
+    return one.op in _ON_ANY_DTYPE or any(one.op in names for names in ELEMENTWISE.values())
+
+
+def body(one: Node) -> list[Node]:
+    """The operations that a custom call does to its operands."""
+    arguments = inputs("argument", (operand.type for operand in one.operands))
+    nodes = ordered(inlined([rebuilt(one, arguments)]))
+    varying = dependents(nodes, arguments)
+    return [inner for inner in nodes if inner in varying and inner.operands]
+
+
+def objection(one: Node) -> Unsupported | None:
+    """Why a kernel cannot compute a node from its operands, if it cannot."""
+    if one.op in CUSTOM_CALLS:
+        return next(filter(None, map(objection, body(one))), None)
+    if strange := [n.dtype for n in (*one.operands, one) if lane_dtype(n) not in ELEMENTWISE]:
+        taken = (
+            f"{', '.join(_FLOATS)}, not {strange[0]}" if is_floating(one) else f"no {strange[0]}"
+        )
+        return Unsupported.using(one, f"and the kernel takes {taken}")
+    if one.op == "dot_general":
+        precision = one.params["precision"] or ()
+        for each in precision if isinstance(precision, tuple) else [precision]:
+            if (name := getattr(each, "name", each)) not in _PRECISIONS:
+                return Unsupported.using(one, f"and the kernel has no matmul precision {name}")
+    return None if _is_known(one) else Unsupported.using(one)
+
+
+def window(one: Node) -> tuple[list[int], list[int]] | None:
+    """For a gather or a scatter: the axes of its table that indices choose along, and its size.
+
+    It is `None` unless the window is in one piece once those axes come first.
+    """
+    table, numbers = one.operands[0].shape, one.params["dimension_numbers"]
+    if one.op == "gather":
+        axes, sizes = numbers.start_index_map, list(one.params["slice_sizes"])
+    else:
+        axes, spans = numbers.scatter_dims_to_operand_dims, iter(numbers.update_window_dims)
+        inserted, update = numbers.inserted_window_dims, one.operands[2].shape
+        if numbers.operand_batching_dims or one.operands[1].size != len(axes):
+            return None
+        sizes = [1 if axis in inserted else update[next(spans)] for axis in range(len(table))]
+    partial = [axis for axis in range(len(table)) if sizes[axis] != table[axis]]
+    if numbers.operand_batching_dims or not set(partial) <= set(axes) or 0 in table:
+        return None
+    partial.sort(key=lambda axis: sizes[axis] > 1)
+    return None if any(sizes[axis] > 1 for axis in partial[:-1]) else (partial, sizes)
+
+
+def _is_known(one: Node) -> bool:
+    op, dtypes = one.op, {lane_dtype(operand) for operand in one.operands}
+    if op in ("gather", "scatter", "scatter-add"):
+        return window(one) is not None
+    if op == "select_n":
+        return one.operands[0].dtype == bool
+    if op == "bitcast_convert_type":
+        return one.dtype.itemsize == one.operands[0].dtype.itemsize == 4
+    if op in _ON_ANY_DTYPE:
+        return True
+    return len(dtypes) == 1 and any(op in ELEMENTWISE[d] | _REDUCTIONS[d] for d in dtypes)
