@@ -1,7 +1,7 @@
 """Settles, for each step, whether the carry that it is handed has been replaced.
 
-Resets and drops happen at the *boundaries* between steps: `0` before the first, and `time` after the
-last. Engines run only the live steps, so each must learn what has happened since the one before.
+Resets and drops happen at the *boundaries* between steps: `0` before the first, and `time` after
+the last. Engines run only the live steps, so each must learn what happened since the one before.
 """
 
 from typing import Any, NamedTuple

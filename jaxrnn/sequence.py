@@ -15,6 +15,7 @@ from jaxrnn.cells.function import inside_step_fn
 from jaxrnn.composing import run_layer
 from jaxrnn.engines import Implementation, Settings, sharding
 from jaxrnn.layers import Layer, Reversed, parts_of, reads_backward
+from jaxrnn.plain import plain
 from jaxrnn.resets import Flags
 from jaxrnn.running import Call, Ran, start_of
 
@@ -48,8 +49,8 @@ def scan(
 
     Args:
         layer: A cell, `Reversed`, `Bidirectional` or `Stack`.
-        inputs: Sequences, with any number of batch axes: floats `[*batch, time, features]`, or for a
-            `FunctionCell`, its `frame` with `[*batch, time]` before the axes of each array.
+        inputs: Sequences, with any number of batch axes: floats `[*batch, time, features]`, or
+            for a `FunctionCell`, its `frame` with `[*batch, time]` before each array's axes.
         length: The number of steps if there are no inputs. The batch axes are then the carry's.
         initial_carry: The carry before the first step that is read. By default the layer's *start*:
             zeros, or what a `FunctionCell`'s `carry_fn` returns.
@@ -193,8 +194,8 @@ def initialize_carry(layer: Layer, frame: PyTree[ArrayLike] = None) -> Carry:
 
     if batch is None:
         return start(layer)
-    like, axes = jax.tree.leaves(frame)[0], range(len(batch))
-    return jax.tree.map(lambda row: sharding.for_each_row(row, like, axes), start(layer))
+    like = jax.tree.leaves(plain(frame))[0]
+    return jax.tree.map(lambda row: sharding.for_each_row(row, like, len(batch)), start(layer))
 
 
 def _settings(
@@ -216,7 +217,7 @@ def _as_length(length: Any) -> Any:
 
 
 def _batch_of(layer: Layer, carry: Carry | None, per_row: Any) -> Shape:
-    """Without inputs, the batch axes are those of the carry, or else of what has one value a row."""
+    """Without inputs, the batch axes are the carry's, or else those of `per_row`."""
     shapes = [] if per_row is None else [checks.as_numbers("seq_lengths", per_row).shape]
 
     def note(name: str, value: Any, row: Any) -> None:

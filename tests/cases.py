@@ -138,7 +138,7 @@ class Case:
             **self.options | options,
         )
 
-    def run(self, *, time_major=False, dtype=np.float32, **options):
+    def run(self, *, time_major=False, dtype=np.float32, inputs_dtype=None, **options):
         """jaxrnn's carry and outputs, then its gradients of the layer, the carry and the inputs."""
         axis = len(self.batch)
 
@@ -156,7 +156,9 @@ class Case:
             return *results, *pull_back(cotangents)
 
         operands = (self.layer, self.carry, self.inputs), (self.d_carry, self.d_outputs)
-        return both_passes(*jax.tree.map(lambda array: array.astype(dtype), operands))
+        primals, cotangents = jax.tree.map(lambda array: array.astype(dtype), operands)
+        inputs, d_outputs = (a.astype(inputs_dtype or dtype) for a in (primals[2], cotangents[1]))
+        return both_passes((*primals[:2], inputs), (cotangents[0], d_outputs))
 
     def expected(self, *, reverse=False, drop_states=False, noise=None, **functions):
         """The oracle's answer to `run`. `noise` has more of its arguments, for every row."""

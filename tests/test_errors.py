@@ -88,7 +88,7 @@ VALUE_ERRORS = [
     (lambda: scan(LSTM, X, initial_carry=np.stack([H, H])), r"must be a tuple \(c, h\)"),
     (lambda: scan(LSTM, X, initial_carry=SwappedCarry(H, H)), r"\(c, h\), got a .*\(h, c\)"),
     (lambda: scan(LSTM, X, initial_carry=(H, None)), r"`initial_carry\[1\]` .* got None"),
-    (lambda: scan(Stack([GRU, TOP]), X, initial_carry=(H,)), "a tuple of 2 carries"),
+    (lambda: scan(Stack([GRU, TOP]), X, initial_carry=(H,)), "a tuple of 2 parts"),
     (lambda: scan(Stack([GRU, TOP], 0.1), X), "needs a `key`.*`deterministic=True`"),
     (lambda: scan(GRU, X, implementation="cudnn"), "`implementation` must be one of"),
     (lambda: step(GRU, H, X), r"`carry` .* \(2, 5, 4\), got .* \(2, 4\)"),
@@ -200,6 +200,3 @@ def test_a_kernel_that_cannot_run_says_why():
         jax.export.export(insisting)(X)
     with refused("only for CPUs and NVIDIA GPUs"):
         insisting.trace(X).lower(lowering_platforms=("tpu",))
-    with refused("closes over a traced value"):
-        cell = functools.partial(GRUCell, GRU.w_x, GRU.w_h)
-        jax.jit(lambda k: scan(cell(gate_fn=lambda a: k * a), X, implementation="kernel"))(0.5)

@@ -57,11 +57,9 @@ def test_layer_norm(implementation):
     assert_close(case.run(implementation=implementation), case.expected(step=layer_norm_step))
 
 
-def test_only_pointwise_math_gets_the_kernel():
-    assert uses_kernel(Case(ExponentialLSTM).scan)
+def test_a_norm_gets_the_kernel():
     cell = LayerNormLSTM.init(KEY, 3, 4, gain=np.ones((5, 4)), shift=np.zeros((5, 4)))
-    with pytest.raises(NotImplementedError, match=r"uses `reduce_sum`.* elementwise"):
-        jaxrnn.scan(cell, X, implementation="kernel")
+    assert uses_kernel(jaxrnn.scan, cell, X)
 
 
 class EveryKindOfWeight(jaxrnn.Cell):
@@ -127,9 +125,7 @@ class OwnProduct(jaxrnn.Cell):
 def test_a_cell_may_do_its_own_products(hidden):
     case = Case(OwnProduct, hidden=hidden)
     expected = case.expected(step=lambda _, w, h, x, keep: anp.tanh(gates(w, h, x, 1)[0]))
-    assert_close(case.run(), expected)
-    with pytest.raises(NotImplementedError, match=r"dot_general|`w_h` without `weights.dot`"):
-        case.scan(implementation="kernel")
+    assert_close(case.run(implementation="kernel"), expected)
 
 
 class OnTheSphere(jaxrnn.Cell):
@@ -145,7 +141,7 @@ class OnTheSphere(jaxrnn.Cell):
         return h, h
 
 
-@pytest.mark.parametrize("implementation", ["xla", "autodiff"])
+@each_implementation
 def test_math_that_fails_on_padding_spoils_no_gradient(implementation):
     def step(_, w, h, x, keep):
         a = w["gain"] * (x @ w["w_x"] + h @ w["w_h"])

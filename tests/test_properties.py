@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, example, given, note, seed, settings
 from hypothesis import strategies as st
 
 from jaxrnn import scan
-from jaxrnn.engines.cpu import backward_loop, forward_loop, layout, pointwise, splitting, targets
+from jaxrnn.engines.cpu import layout, loop, pointwise, splitting, targets
 from tests.cases import CELLS, IMPLEMENTATIONS, Case, assert_close
 
 DATA_SETS = 10
@@ -21,7 +21,7 @@ def around(*boundaries):
 
 WIDTHS = around(1, 4, 8, targets.PANEL, pointwise.LANES, 48, 64, 128) | st.integers(1, 140)
 ROWS = around(1, 4, 6, 12, layout.GROUP_ROWS) | st.integers(1, 20)
-STEPS = st.integers(1, 12) | around(forward_loop.CHUNK_TOKENS, backward_loop.CHUNK_TOKENS)
+STEPS = st.integers(1, 12) | around(loop.CHUNK_TOKENS, loop.SUMMING_CHUNK_TOKENS)
 RATES = st.sampled_from([0, 0.3])
 # These are smooth: at a kink, the last bit of rounding may change a gradient.
 ACTIVATIONS = st.sampled_from([jnp.tanh, jax.nn.soft_sign, jax.nn.sigmoid, jnp.sin])

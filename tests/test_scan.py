@@ -69,7 +69,7 @@ def test_other_activations(form, implementation):
         (lambda a: (a > 0).astype(int) * a, lambda a: anp.maximum(a, 0)),
     ],
 )
-def test_activation_without_vector_code_runs_on_the_scan(function, reference):
+def test_an_activation_that_is_not_elementwise_on_floats(function, reference):
     case = Case("elman", cell_options={"activation_fn": function})
     assert_close(case.run(), case.expected(act=reference))
 

@@ -18,7 +18,7 @@ GRU, X = CASE.layer, CASE.inputs
 
 
 def test_each_pass_of_each_cell_is_listed_however_often_we_ask():
-    layer = jaxrnn.Stack([GRU, jaxrnn.ElmanCell(GRU.w_h, np.eye(57), activation_fn=jax.nn.softmax)])
+    layer = jaxrnn.Stack([GRU, jaxrnn.ElmanCell(GRU.w_h, np.eye(57), activation_fn=jnp.cumsum)])
     train = jax.jit(jax.grad(lambda layer, inputs: scan(layer, inputs)[1].sum()))
     choices = which_engines(train, layer, jax.ShapeDtypeStruct(X.shape, X.dtype))
     assert sorted(choice[:3] for choice in choices) == [
@@ -27,7 +27,7 @@ def test_each_pass_of_each_cell_is_listed_however_often_we_ask():
         ("GRUCell", "backward", "kernel"),
         ("GRUCell", "forward", "kernel"),
     ]
-    assert all(("reduce_" in c.reason) == (c.engine == "xla") for c in choices)
+    assert all(("`cumsum`" in c.reason) == (c.engine == "xla") for c in choices)
     assert which_engines(train, layer, X) == choices
 
 
@@ -61,9 +61,9 @@ def test_it_sees_the_sharding(axis_type, engine, words):
 
 def test_a_choice_made_while_tracing_and_a_name_beyond_ascii():
     cell = functools.partial(type("Zelleß", (GRUCell,), {}), GRU.w_x, GRU.w_h)
-    choices = which_engines(lambda s: scan(cell(activation_fn=lambda a: s * a), X), jnp.float32(2))
-    assert choices == [
-        ("Zelleß", "forward", "autodiff", "the cell's math closes over a traced value")
+    watched = cell(activation_fn=lambda a: jax.debug.callback(id, a) or a)
+    assert which_engines(scan, watched, X) == [
+        ("Zelleß", "forward", "autodiff", "the step has a side effect, such as a callback")
     ]
 
 

@@ -91,7 +91,7 @@ class FunctionCell(Pytree):
         return stepped, checks.as_arrays("output", results[1])
 
     def traceable(self) -> "FunctionCell":
-        """With the leaves that are no arrays, such as an Equinox module's functions, made static."""
+        """With leaves that are no arrays, such as an Equinox module's functions, made static."""
 
         def hold(leaf: Any) -> Any:
             return _Static(leaf) if callable(leaf) or isinstance(leaf, str) else leaf

@@ -21,7 +21,7 @@ from jaxrnn.graphs.tracing import Traced, trace
 def advance(
     cell: Cell, masks: Noise, carry: Carry, x: Array, *, by_hand: bool
 ) -> tuple[Any, Array]:
-    """Returns the next carry and the output. Unless `by_hand`, the cell's `backward` is not used."""
+    """Returns the next carry and the output. Only `by_hand` is the cell's `backward` used."""
     from_x = RowWeights(cell, x.dtype, None, by_hand=by_hand).dot(cell.input_product, x)
     calls: collections.Counter[tuple[str, int]] = collections.Counter()
 

@@ -1,4 +1,4 @@
-"""The `Weights` that a cell is given: its products in plain JAX, and the gradients that it notes."""
+"""The `Weights` that a cell is given: its products in plain JAX, and the gradients it notes."""
 
 import collections
 import functools
@@ -73,7 +73,7 @@ class RowWeights(Weights):
         return jax.tree.map_with_path(total, self._cell)
 
     def _multiply(self, value: Array, matrix: Array, axis: int | None) -> Array:
-        """Sums over this axis of the matrix. With `None`, it is the outer product of two vectors."""
+        """Sums over this axis of the matrix. With `None`, it is an outer product."""
         summed = ((), ()) if axis is None else ((0,), (axis,))
         value, matrix = value.astype(self._dtype), matrix.astype(self._dtype)
         wide = self._cell.w_x.dtype

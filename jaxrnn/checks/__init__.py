@@ -36,16 +36,14 @@ from jaxrnn.checks.trees import as_arrays, as_leaf, kind_of, map_like
 from jaxrnn.checks.words import describe, is_key, show
 
 __all__ = [
-    "as_arrays",
-    "as_leaf",
-    "kind_of",
-    "map_like",
     "Numbers",
     "as_array",
+    "as_arrays",
     "as_floats",
     "as_generator",
     "as_int32",
     "as_integers",
+    "as_leaf",
     "as_numbers",
     "boolean",
     "check_activation",
@@ -61,6 +59,8 @@ __all__ = [
     "first_outside",
     "int_at_least",
     "is_key",
+    "kind_of",
+    "map_like",
     "not_negative",
     "one_of",
     "positive_int",

@@ -16,6 +16,7 @@ from jaxrnn.checks.words import describe, is_key, show
 
 # What to write for the options that other libraries' cells and layers have.
 _TRANSLATIONS = {
+    "lengths": "Did you mean `seq_lengths`?",
     "activation": "Pass a function as `activation_fn`.",
     "batch_first": "The batch comes first, unless a call has `time_major=True`.",
     "bias": "Use `use_bias`.",

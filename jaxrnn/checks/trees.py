@@ -50,7 +50,7 @@ def map_like(
         fields = getattr(template, "_fields", None)
         named = getattr(value, "_fields", fields) if fields else None
         if not isinstance(value, tuple | list) or len(value) != len(template) or named != fields:
-            expected = f"({', '.join(fields)})" if fields else f"of {len(template)}"
+            expected = f"({', '.join(fields)})" if fields else f"of {len(template)} parts"
             raise ValueError(f"`{name}` must be a tuple {expected}, got {describe(value)}. {fix}")
         pairs = enumerate(zip(value, template, strict=True))
         parts = [map_like(f"{name}[{index}]", *pair, convert, fix) for index, pair in pairs]

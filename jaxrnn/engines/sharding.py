@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import Array, lax
+import jax.numpy as jnp
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrnn.graphs.evaluation import vary_over
@@ -46,13 +47,12 @@ def per_shard(
     )(*placed)
 
 
-def for_each_row(row: Array, like: Array, axes: range) -> Array:
-    """One row's array for all rows, which some axes of another array have. Sharded as those are."""
-    batch, sharding = [like.shape[axis] for axis in axes], jax.typeof(like).sharding
-    if not sharding.mesh.explicit_axes:
-        return vary_like(like, lax.broadcast(row, batch))
-    spec = PartitionSpec(*batch_spec(like, axes), *[None] * row.ndim)
-    return vary_like(like, lax.broadcast(row, batch, out_sharding=sharding.update(spec=spec)))
+def for_each_row(row: Array, like: Array, batch_axes: int) -> Array:
+    """One row's array for all rows, which the first axes of another array have."""
+    # Flags made from that array take on its sharding, and the axes it varies over in `shard_map`.
+    flags = jnp.zeros_like(like, bool).any(range(batch_axes, like.ndim))
+    row = jnp.expand_dims(row, range(batch_axes))
+    return jnp.where(jnp.expand_dims(flags, range(batch_axes, row.ndim)), row, row)
 
 
 def replicated(like: Array) -> NamedSharding | None:

@@ -113,7 +113,11 @@ def _parts(program: Program, hoists: tuple[Rate, ...]) -> tuple[Program, ...]:
         biased = one.op == "add" and any(operand.op == "dot_general" for operand in one.operands)
         return biased or one.op == "dot_general"
 
-    return peeled(program, is_product)
+    # What is only written, and needs no carry, need not pass through the loop either.
+    written = {
+        one for one in program.outputs + program.saves if hoists and rates[one] is Rate.BEFORE
+    }
+    return peeled(program, lambda one: one in written or is_product(one))
 
 
 def _is_half(array: Array) -> bool:

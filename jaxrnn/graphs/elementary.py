@@ -40,6 +40,7 @@ def elementary(program: Program) -> Program:
     return program.rewritten(rewrite)
 
 
+@functools.lru_cache(maxsize=256)
 def bare(program: Program) -> Program:
     """Forgets what only transforms need: custom derivatives, and the axes of `shard_map`."""
 

@@ -36,10 +36,9 @@ def evaluate(
         if one.index is None:
             arrays[one] = compute(one, operands)
         else:
-            call = one.primitive, one.operands, tuple(one.params.items())
-            if call not in calls:
-                calls[call] = compute(one, operands)
-            arrays[one] = calls[call][one.index]
+            if one.call not in calls:
+                calls[one.call] = compute(one, operands)
+            arrays[one] = calls[one.call][one.index]
     return [arrays[result] for result in results]
 
 

@@ -130,7 +130,7 @@ def _padded(array: Numbers, fill: Numbers, margins: Any, shape: tuple[int, ...])
         low + (gap + 1) * np.arange(n)
         for (low, _, gap), n in zip(margins, array.shape, strict=True)
     ]
-    kept = [(0 <= place) & (place < size) for place, size in zip(places, shape, strict=True)]
+    kept = [(place >= 0) & (place < size) for place, size in zip(places, shape, strict=True)]
     padded = np.full(shape, fill)
     padded[np.ix_(*map(np.extract, kept, places))] = array[np.ix_(*kept)]
     return padded

@@ -40,7 +40,7 @@ def as_gathers(program: Program) -> Program:
 
 
 def lookup(table: Array, offsets: Array, length: int) -> Array:
-    """The `length` values from each offset on, in a flat table. It is the gather that kernels do."""
+    """The `length` values from each offset on, in a flat table. Kernels have this gather."""
     numbers = lax.GatherDimensionNumbers((1,), (), (0,))
     return lax.gather(table, offsets.reshape(-1, 1), numbers, (length,), mode=_Mode.CLIP)
 

@@ -49,6 +49,11 @@ class Node:
         """The number that fills a constant."""
         return np.frombuffer(self.params["bits"], self.dtype)[0]
 
+    @property
+    def call(self) -> Any:
+        """What the results of one call of a primitive have in common."""
+        return self.primitive, self.operands, _frozen(self.params)
+
     def is_constant(self, value: float) -> bool:
         return self.op == "constant" and bool(self.value == value)
 
@@ -80,11 +85,15 @@ def node(
     """The one node with these contents. So nothing is computed twice, and graphs compare fast."""
     operands, params = tuple(operands), dict(sorted((params or {}).items()))
     type = type.update(weak_type=False)
-    key = op, primitive, index, tuple(map(id, operands)), tuple(params.items()), type
+    key = op, primitive, index, tuple(map(id, operands)), _frozen(params), type
     with _lock:
         found = _nodes.setdefault(key, Node(op, operands, params, type, primitive, index))
     found.source = source or found.source
     return found
+
+
+def _frozen(params: Mapping[str, Any]) -> tuple[Any, ...]:
+    return tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in params.items())
 
 
 def inputs(role: str, types: Iterable[Any]) -> tuple[Node, ...]:

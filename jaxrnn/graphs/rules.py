@@ -97,7 +97,7 @@ def inlined(results: Sequence[Node], ops: Collection[str] = CUSTOM_CALLS) -> tup
     def inline(one: Node, _: Node) -> Node | None:
         if one.op not in ops or one.index is None:
             return None
-        if (key := (one.operands, *one.params.values())) not in bodies:
+        if (key := one.call) not in bodies:
             if one.op == "rule":
                 arguments, outputs = one.params["rule"].definition
                 given = dict(zip(arguments, one.operands, strict=True))

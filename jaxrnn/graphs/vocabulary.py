@@ -41,9 +41,6 @@ _REDUCTIONS = {
 }
 _FLOATS = ("bfloat16", "float16", "float32")
 
-# On a CPU these all mean float32. The others name an algorithm that rounds its operands.
-_PRECISIONS = ("DEFAULT", "HIGH", "HIGHEST", "F32_F32_F32")
-
 
 class Unsupported(Exception):
     """A kernel cannot run this call, for the reason given. The scan can."""
@@ -97,12 +94,15 @@ def objection(one: Node) -> Unsupported | None:
             f"{', '.join(_FLOATS)}, not {strange[0]}" if is_floating(one) else f"no {strange[0]}"
         )
         return Unsupported.using(one, f"and the kernel takes {taken}")
-    if one.op == "dot_general":
-        precision = one.params["precision"] or ()
-        for each in precision if isinstance(precision, tuple) else [precision]:
-            if (name := getattr(each, "name", each)) not in _PRECISIONS:
-                return Unsupported.using(one, f"and the kernel has no matmul precision {name}")
     return None if _is_known(one) else Unsupported.using(one)
+
+
+def precisions(dot: Node) -> list[str]:
+    """The names of a `dot_general`'s precisions, or of its algorithm."""
+    given = dot.params["precision"] or ()
+    return [
+        getattr(each, "name", str(each)) for each in (given if type(given) is tuple else [given])
+    ]
 
 
 def window(one: Node) -> tuple[list[int], list[int]] | None:

@@ -18,14 +18,14 @@ def patch(monkeypatch):
 def split(patch):
     """Sets some of the `Sizes` of every call. With teams, even a small cell's steps are shared."""
 
-    generate = engine._cached_loop.__wrapped__
+    generate = engine.generate.__wrapped__
 
     def set_sizes(**sizes):
         choose = splitting.choose_sizes
         patch(engine, "choose_sizes", lambda *args, **kw: choose(*args, **kw)._replace(**sizes))
         if sizes.get("members", 1) > 1:
             patch(splitting, "MEMBER_WEIGHTS", 1)
-            patch(engine, "_cached_loop", functools.cache(generate))
+            patch(engine, "generate", functools.cache(generate))
         jax.clear_caches()
 
     return set_sizes

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from llvmlite import binding
 
-from jaxrnn.cells import Noise
-from jaxrnn.engines.cpu import compiler, engine, forward_loop, handler, targets, xla_structs
+from jaxrnn.engines.cpu import compiler, engine, handler, targets, xla_structs
 from tests.cases import Case, uses_kernel
+from tests.cpu.kernels import generated
 from tests.programs import python
 
 # Names that later headers changed, without moving anything.
@@ -50,7 +50,7 @@ def test_every_struct_matches_jaxlibs_header(tmp_path):
 
 def test_the_kernel_needs_no_header(patch, tmp_path):
     patch(jax.ffi, "include_dir", lambda: str(tmp_path))
-    patch(engine, "_cached_loop", engine._cached_loop.__wrapped__)
+    patch(engine, "generate", engine.generate.__wrapped__)
     Case("gru").check("kernel")
 
 
@@ -81,7 +81,7 @@ def test_without_executable_memory_the_scan_runs(patch):
     patch(binding, "check_jit_execution", refuse)
     patch(compiler, "_engine", compiler._engine.__wrapped__)
     patch(compiler, "_addresses", {})
-    patch(engine, "_cached_loop", engine._cached_loop.__wrapped__)
+    patch(engine, "generate", engine.generate.__wrapped__)
     case = Case("gru")
     assert not uses_kernel(case.scan)
     case.check("auto")
@@ -94,16 +94,18 @@ def test_without_executable_memory_the_scan_runs(patch):
     [
         (lambda operands, results: operands.pop(), "wrong number of arrays"),
         (lambda operands, results: results.append(results[0]), "wrong number of arrays"),
-        (lambda operands, results: operands.append(np.float16(operands.pop())), "dtype or rank"),
-        (lambda operands, results: operands.append(operands.pop()[0]), "dtype or rank"),
-        (lambda operands, results: operands.append(operands.pop()[:, 1:]), "wrong shape"),
-        (lambda operands, results: operands.append(operands.pop()[..., 1:]), "wrong shape"),
+        (
+            lambda operands, results: operands.insert(-3, np.float16(operands.pop(-4))),
+            "dtype or rank",
+        ),
+        (lambda operands, results: operands.insert(-3, operands.pop(-4)[0]), "dtype or rank"),
+        (lambda operands, results: operands.insert(-3, operands.pop(-4)[:, 1:]), "wrong shape"),
+        (lambda operands, results: operands.insert(-3, operands.pop(-4)[..., 1:]), "wrong shape"),
         (lambda operands, results: results.append(results.pop()[:0]), "wrong shape"),
     ],
 )
 def test_the_handler_refuses_arrays_it_would_misread(spoil, words):
-    options = Noise(), targets.host(), "float32", False, False
-    kernel = forward_loop.ForwardLoop(Case("elman").layer, *options).kernel
+    kernel = generated(Case("elman", flags=()).scan, target=targets.host())["forward"].kernel
     sizes = handler.Sizes(time=4, batch=2, tasks=1, members=1)
     operands, results = (
         [np.zeros(buffer.dimensions(sizes), buffer.dtype) for buffer in jax.tree.leaves(tree)]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.cells import Noise
-from jaxrnn.engines.cpu import backward_loop, forward_loop, handler, targets
+from jaxrnn.engines.cpu import handler, targets
+from tests.cpu.kernels import generated
 from tests.programs import ROOT, python
 
 guarded = pytest.importorskip("tests.cpu.guarded", reason="guard pages need POSIX")
@@ -42,19 +42,30 @@ def test_indices_beyond_32_bits(tmp_path):
     inputs[0, -1] = np.arange(features)
     sizes = handler.Sizes(time, batch=1, tasks=1, members=1)
 
-    def run(make_loop, **given):
-        loop = make_loop(cell, Noise(), targets.host(), "float32", False, False)
+    def both_passes(cell, inputs):
+        (_, outputs), pull_back = jax.vjp(lambda cell: jaxrnn.scan(cell, inputs), cell)
+        return outputs, pull_back((np.ones((1, 1), np.float32), jax.numpy.zeros_like(outputs)))[
+            0
+        ].w_x
+
+    passes = generated(
+        both_passes, cell, jax.ShapeDtypeStruct(inputs.shape, "f4"), target=targets.host()
+    )
+
+    def run(kernel, weight, carry):
         operands, results = jax.tree.map(
             lambda buffer: np.zeros(buffer.dimensions(sizes), buffer.dtype),
-            (loop.kernel.operands._replace(inputs=None), (loop.kernel.results, handler.SLOTS)),
+            (kernel.operands, (kernel.results, handler.SLOTS)),
         )
-        operands.route.live[0, -1] = True
-        weights = jax.device_get(loop.products.parameters(cell))
-        operands = operands._replace(inputs=inputs, weights=weights, **given)
-        guarded.call(loop.kernel, *map(jax.tree.leaves, (operands, results)))
-        return loop, results[0]
+        operands.live.live[0, -1], operands.carry[0][:] = True, carry
+        for array in operands.weights:
+            array[:] = weight if array.size == features else 0
+        frames = [inputs if frame.shape == inputs.shape else frame for frame in operands.frames]
+        guarded.call(kernel, *map(jax.tree.leaves, (operands._replace(frames=frames), results)))
+        return results[0].results
 
-    assert run(forward_loop.ForwardLoop)[1].outputs[0, -1] == (features - 1) / 2
-    loop, results = run(backward_loop.BackwardLoop, d_carry=np.float32([[1]]))
-    np.testing.assert_array_equal(loop.gradient(cell, results).w_x[:, 0], np.arange(features))
+    assert run(passes["forward"].kernel, 2.0**-12, 0).outputs[0][0, -1] == (features - 1) / 2
+    totals = passes["backward"].totals.gather(run(passes["backward"].kernel, 0, 1).sums)
+    (d_w_x,) = (total for total in totals if total.size == features)
+    np.testing.assert_array_equal(d_w_x.ravel(), np.arange(features))
     (tmp_path / "inputs").unlink()

@@ -9,11 +9,11 @@ import pytest
 from llvmlite import binding
 
 import jaxrnn
-from jaxrnn.cells import Noise
-from jaxrnn.graphs.vocabulary import Unsupported
-from jaxrnn.engines.cpu import backward_loop, compiler, forward_loop, packing, targets, tiles
+from jaxrnn.engines.cpu import compiler, packing, targets, tiles
 from jaxrnn.engines.cpu.targets import AVX2, AVX512, AVX512_BF16, NEON
+from jaxrnn.graphs.vocabulary import Unsupported
 from tests.cases import CELLS, Case, assert_same_bits, uses_kernel
+from tests.cpu.kernels import generated
 
 each_target = pytest.mark.parametrize("target", [AVX512, AVX2, NEON], ids=lambda t: t.name)
 MULTIPLY_ADD = {
@@ -67,12 +67,15 @@ def test_every_tile_of_the_target_in_this_processors_instructions(target, patch)
 
 
 @each_target
-@pytest.mark.parametrize("loop", [forward_loop.ForwardLoop, backward_loop.BackwardLoop])
-def test_both_loops_compile_to_vector_code(loop, target, patch):
+def test_both_passes_compile_to_vector_code(target, patch):
     # Another processor's routines cannot be loaded.
     patch(compiler, "linked", lambda write, *_: write.__module__)
-    kernel = loop(Case("lstm", hidden=35).layer, Noise(), target, "bfloat16", False, True).kernel
-    assert re.search(MULTIPLY_ADD[target], compiler.assembly(kernel.module(), target))
+    case = Case("lstm", hidden=35)
+    passes = generated(lambda: case.run(inputs_dtype=jnp.bfloat16), target=target)
+    for work in "forward", "backward":
+        assert re.search(
+            MULTIPLY_ADD[target], compiler.assembly(passes[work].kernel.module(), target)
+        )
 
 
 @pytest.mark.parametrize("target", [AVX512_BF16, AVX2, NEON], ids=lambda t: t.name)

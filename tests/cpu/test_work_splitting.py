@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import jaxrnn
+from jaxrnn.engines.cpu import compiler, engine, layout, loop, splitting, tiles
 from jaxrnn.graphs.vocabulary import Unsupported
-from jaxrnn.engines.cpu import backward_loop, compiler, engine, layout, splitting, tiles
 from tests.cases import Case, assert_close, assert_same_bits
 
 
 @pytest.mark.parametrize("tasks", [1, 3, 40])
 def test_more_tasks_than_cores_or_rows(tasks, split):
     split(tasks=tasks)
-    Case("gru_before", batch=(5,), time=backward_loop.CHUNK_TOKENS, hidden=5).check("kernel")
+    Case("gru_before", batch=(5,), time=loop.SUMMING_CHUNK_TOKENS, hidden=5).check("kernel")
 
 
 @pytest.mark.parametrize("form", ["lstm", "gru_before"])
@@ -33,22 +33,25 @@ def test_teams_and_packing_change_no_bit(form, split):
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_large_call_gets_most_of_the_cores(backward, rows, hidden, cores, monkeypatch):
     monkeypatch.setattr(splitting, "count_cores", lambda: cores)
-    weights = splitting.Weights(total=8 * hidden**2, recurrent=4 * hidden**2)
-    sizes = splitting.choose_sizes(500, rows, weights, backward=backward)
+    weights = 8 * hidden**2
+    cost = splitting.Cost(
+        weights, weights, weights // 2, backward * weights, 8 * hidden, backward * 160
+    )
+    sizes = splitting.choose_sizes(500, rows, cost)
     assert sizes.tasks <= rows
-    assert sizes.members <= weights.step_members
+    assert sizes.members <= cost.step_members
     assert 0.75 * cores <= sizes.tasks * sizes.members <= cores
 
 
 def test_several_groups_of_several_chunks(split):
     split(tasks=1)
     case = Case("lstm", batch=(2 * layout.GROUP_ROWS + 3,), time=14, hidden=5)
-    assert case.live.sum() > 3 * backward_loop.CHUNK_TOKENS
+    assert case.live.sum() > 3 * loop.SUMMING_CHUNK_TOKENS
     case.check("kernel", reverse=True)
 
 
 def test_one_long_row():
-    Case("gru", batch=(), time=3 * backward_loop.CHUNK_TOKENS + 1, hidden=5).check("kernel")
+    Case("gru", batch=(), time=3 * loop.SUMMING_CHUNK_TOKENS + 1, hidden=5).check("kernel")
 
 
 def test_products_of_several_blocks():
@@ -70,17 +73,19 @@ def test_a_rows_bits_do_not_depend_on_the_rest_of_the_batch():
     assert_same_bits(alone, whole[9])
 
 
-@pytest.mark.parametrize("refused", ["ForwardLoop", "BackwardLoop"])
+@pytest.mark.parametrize("refused", ["forward", "backward"])
 def test_one_pass_on_the_kernel_meets_the_other_on_the_scan(refused, patch):
-    def refuse(*_):
-        raise Unsupported("the test says so")
+    def refuse(form, generate=engine.generate):
+        if form.name == refused:
+            raise Unsupported("the test says so")
+        return generate(form)
 
-    patch(engine, refused, refuse)
+    patch(engine, "generate", refuse)
     Case("gru", batch=(2, 3)).check("auto")
 
 
 def test_a_new_length_batch_or_direction_compiles_no_kernel():
-    Case("gru", hidden=6).run(implementation="kernel")
+    Case("gru", hidden=6, flags=("seq_lengths", "mask")).run(implementation="kernel")
     before = set(compiler._addresses)
     Case("gru", hidden=6, batch=(40,), time=31, flags=()).run(implementation="kernel", reverse=True)
     assert set(compiler._addresses) == before

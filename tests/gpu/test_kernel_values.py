@@ -1,15 +1,16 @@
 """The GPU kernel's values and gradients, in the interpreter."""
 
-import types
+import contextlib
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.cells import noise
-from jaxrnn.engines import Flags, Settings, xla
+from jaxrnn.engines import passes, xla
+from jaxrnn.graphs import evaluation, tracing
 from tests.cases import Case, assert_close, assert_same_bits
 from tests.programs import python
 from tests.test_own_cells import every_kind, every_kind_step
@@ -41,36 +42,43 @@ def in_tf32(case):
     return case
 
 
-def run(case, first, second, dtype="float32", *, reverse=False, time_major=False, key=None):
-    """As `Case.run`, with the forward of one engine and the backward of another.
+@contextlib.contextmanager
+def engines(forward, backward):
+    """Gives each pass to an engine's module, in plain JAX.
 
-    The interpreter's callbacks cannot pass through jaxrnn's primitive, so this calls the engines.
+    The interpreter's callbacks cannot pass through jaxrnn's primitive, so what is traced inside
+    this context has none: every pass is run where it stands.
     """
-    settings, axis = Settings("kernel", reverse, time_major, "default"), len(case.batch)
-    cell, form = case.layer, jax.tree.structure(case.layer.carry_features)
-    carry, d_carry = (form.unflatten(jax.tree.leaves(c)) for c in (case.carry, case.d_carry))
-    flags = Flags(
-        case.live if {"seq_lengths", "mask"} & set(case.flags) else None,
-        case.reset if "reset" in case.flags else None,
-    )
-    if key is not None:
-        flags = flags._replace(noise=noise.draw_noise(cell, key, case.live.shape, axis))
-    sequences = case.inputs.astype(dtype), flags, case.d_outputs.astype(dtype)
-    to = 0 if time_major else axis
 
-    @jax.jit
-    def both_passes(cell, carry, d_carry, sequences):
-        inputs, flags, d_outputs = jax.tree.map(lambda a: jnp.moveaxis(a, axis, to), sequences)
-        carry, outputs, residuals = first.forward(settings, cell, carry, inputs, flags, save=True)
-        *gradients, d_inputs = second.backward(
-            settings, cell, inputs, flags, residuals, d_carry, d_outputs, input_gradient=True
-        )
-        outputs, d_inputs = (jnp.moveaxis(array, to, axis) for array in (outputs, d_inputs))
-        return (carry, outputs, *gradients, d_inputs), residuals
+    def in_place(op, *arrays):
+        if isinstance(op, passes.Pass):
+            return op._run((forward if op.work == "forward" else backward).run, *arrays)
+        return op.define(*arrays)
+
+    def run_jaxpr(closed, *arrays):
+        traced = tracing.trace(jax.extend.core.jaxpr_as_fun(closed), *arrays)
+
+        def compute(one, operands):
+            if one.op == "jaxrnn":
+                return in_place(one.params["op"], *operands)
+            return evaluation.compute(one, operands)
+
+        known = dict(zip(traced.graph.inputs, (*traced.closure, *arrays), strict=True))
+        return evaluation.evaluate(traced.graph.outputs, known, compute)
+
+    def call(function):
+        closed, results = jax.make_jaxpr(function, return_shape=True)()
+        arrays = jax.jit(lambda: run_jaxpr(closed))()
+        return jax.tree.structure(results).unflatten(jax.device_get(arrays))
 
     with interpreting():
-        results, residuals = jax.device_get(both_passes(cell, carry, d_carry, sequences))
-    assert all(np.isfinite(array).all() for array in jax.tree.leaves(residuals))
+        yield call
+
+
+def run(case, first, second, dtype="float32", *, time_major=False, **options):
+    """As `Case.run`, with the forward of one engine and the backward of another."""
+    with engines(first, second) as call:
+        results = call(lambda: case.run(time_major=time_major, inputs_dtype=dtype, **options))
     for array in results[1], results[4]:
         assert array.dtype == dtype
         assert not array[~case.live].any()
@@ -108,7 +116,8 @@ def test_the_largest_clusters():
 @pytest.mark.parametrize("reverse", [False, True])
 def test_each_group_of_rows_skips_its_padding_but_no_reset_in_it(reverse):
     case = in_tf32(Case("elman", batch=(24,), time=6, hidden=3, flags=()))
-    case.flags, case.reset = ("mask", "reset"), np.zeros((24, 6), bool)
+    case.reset = np.zeros((24, 6), bool)
+    case.options = {"mask": case.live, "reset": case.reset}
     case.live[:8, :2] = case.live[:8, 4:] = case.live[8:16] = case.live[16:, 1:] = False
     case.reset[[0, 1, 2, 3, 4, 8, 16, 17], [0, 1, 2, 4, 5, 3, 0, 1]] = True
     got = run(case, gpu, gpu, reverse=reverse)
@@ -147,15 +156,12 @@ def test_every_kind_of_weight():
 
 def test_nan_in_a_live_input_stays_in_its_row_and_episode():
     case = in_tf32(Case("gru", time=4, flags=()))
-    reset, settings = np.zeros((5, 4), bool), Settings("kernel", False, False, "default")
+    reset = np.zeros((5, 4), bool)
     reset[:, 3] = True
-    forward = jax.jit(
-        lambda x: gpu.forward(settings, case.layer, case.carry, x, Flags(None, reset), save=False)
-    )
-    with interpreting():
-        clean = np.array(forward(case.inputs)[1])
+    with engines(gpu, gpu) as call:
+        clean = np.array(call(lambda: case.scan(reset=reset))[1])
         case.inputs[2, 1, 0] = clean[2, 1:3] = np.nan
-        assert_same_bits(forward(case.inputs)[1], clean)
+        assert_same_bits(call(lambda: case.scan(reset=reset))[1], clean)
 
 
 @pytest.mark.parametrize(("rows", "time"), [(3, 0), (0, 4)])
@@ -168,7 +174,9 @@ def test_a_loss_on_the_final_carry_alone():
     case = in_tf32(Case("gru"))
     case.d_outputs = np.zeros_like(case.d_outputs)
 
-    def backward(*args, **options):
-        return gpu.backward(*args[:-1], None, **options)
+    def gradients():
+        primals = case.layer, case.carry, case.inputs
+        return jax.vjp(lambda *args: case.scan(*args)[0], *primals)[1](case.d_carry)
 
-    assert_close(run(case, xla, types.SimpleNamespace(backward=backward)), case.expected())
+    with engines(xla, gpu) as call:
+        assert_close(call(gradients), case.expected()[2:])

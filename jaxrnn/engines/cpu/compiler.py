@@ -8,9 +8,9 @@ from typing import Any
 
 from llvmlite import binding
 
-from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.engines.cpu.code import ENTRY
 from jaxrnn.engines.cpu.targets import Target
+from jaxrnn.graphs.vocabulary import Unsupported
 
 _lock = threading.Lock()  # Guards LLVM's global context, the engine and `_addresses`.
 _addresses: dict[str, int] = {}

@@ -18,12 +18,16 @@ from jaxrnn.engines.cpu.loop import Form, Generated
 from jaxrnn.engines.cpu.products import View
 from jaxrnn.engines.cpu.splitting import choose_sizes
 from jaxrnn.engines.cpu.targets import Target
+from jaxrnn.graphs.elementary import bare
 from jaxrnn.graphs.lanes import moved
 from jaxrnn.graphs.linearity import is_scatter
 from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import VIEWS, Program
 from jaxrnn.graphs.vectors import Vectorised, vectorised
-from jaxrnn.graphs.vocabulary import Unsupported
+from jaxrnn.graphs.vocabulary import Unsupported, precisions
+
+# On a CPU these all mean float32. The others name an algorithm that rounds its operands.
+_PRECISIONS = {"DEFAULT", "HIGH", "HIGHEST", "F32_F32_F32"}
 
 generate = functools.lru_cache(maxsize=256)(Generated)
 
@@ -49,6 +53,9 @@ def form_of(
 ) -> tuple[Form, Vectorised, list[Node]]:
     """Also returns, for each weight of the form's program, the node of the array that holds it."""
     vectors = vectorised(program)
+    dots = [one for one in bare(program).nodes() if one.op == "dot_general"]
+    if wrong := {name for dot in dots for name in precisions(dot)} - _PRECISIONS:
+        raise Unsupported(f"the CPU kernel has no matmul precision {min(wrong)}")
     matrices = {one.operands[1] for one in vectors.program.nodes() if one.op == "product"}
     pairs = zip(vectors.program.weights, vectors.sources, strict=True)
     found = [_view(source) if weight in matrices else (source, None) for weight, source in pairs]

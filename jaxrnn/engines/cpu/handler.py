@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from llvmlite import ir
 
 from jaxrnn.engines import sharding
-from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.engines.cpu import compiler, job, pointwise, xla_structs
 from jaxrnn.engines.cpu.code import ENTRY, Function, Struct
 from jaxrnn.engines.cpu.targets import Target
 from jaxrnn.engines.cpu.team import SLOT_FLOATS, Team
 from jaxrnn.engines.cpu.values import BYTE, ELEMENTS, INT32, POINTER, Int, Pointer
 from jaxrnn.engines.cpu.xla_structs import CONSTANTS, DATA_TYPES
+from jaxrnn.graphs.vocabulary import Unsupported
 
 LARGE_RESULT_BYTES = 2**20
 

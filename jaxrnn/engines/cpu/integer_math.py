@@ -1,4 +1,4 @@
-"""Vector code for int32. A `Vector` holds the integers' bits, so tables need not tell them apart."""
+"""Vector code for int32. A `Vector` holds their bits, so tables need not tell them from floats."""
 
 from collections.abc import Callable
 from typing import Any

@@ -156,10 +156,9 @@ class _Planner:
 
     def _in_memory(self, one: Node, *, words: bool = False) -> tuple[Place, _When]:
         """The carry does not count, as it is overwritten. `words` insists on values of 32 bits."""
-        home = self._homes.get(one)
-        if home is not None and home.table.per is not Per.ROW and one.op != "splat":
-            if not words or home.table.dtype in ("float32", "int32"):
-                return home, self._ready[one]
+        home = None if one.op == "splat" or one in self._program.carry else self._homes.get(one)
+        if home is not None and (not words or home.table.dtype in ("float32", "int32")):
+            return home, self._ready[one]
         table, when = self._copy(one)
         return Place(table), when
 

@@ -77,7 +77,7 @@ def _compute(code: Function, one: Node, operands: list[Vector], lanes: int) -> V
 
 
 class _Reduction:
-    """Sums, or takes the extreme of, some vectors: lane by lane, and in the end across the lanes."""
+    """The sum or the extreme of some vectors: lane by lane, and in the end across the lanes."""
 
     def __init__(self, code: Function, how: str, width: int) -> None:
         self._combine, self._neutral = vector_math.OPERATIONS[how], _NEUTRAL[how]

@@ -22,7 +22,7 @@ class Per(enum.Enum):
 
 @dataclasses.dataclass(eq=False)
 class Table:
-    """Lines of `width` values. Scratch memory holds 32 bits for each, and a truth value as 0 or 1."""
+    """Lines of `width` values. In scratch memory each takes 32 bits, and truth is 1.0."""
 
     per: Per
     width: int

@@ -1,4 +1,4 @@
-"""Turns the live steps into lists of tokens. A worker has its own lists, and needs no phase for them.
+"""Lists the live steps. A worker has its own lists, and needs no phase for them.
 
     task    a range of rows; tasks share nothing that they write
     group   up to `GROUP_ROWS` of those rows, taken through all their steps together

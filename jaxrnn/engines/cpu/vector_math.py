@@ -193,4 +193,4 @@ OPERATIONS: dict[str, Callable[..., Vector]] = {
     "tanh": tanh,
     "xor": operator.xor,
 } | {name: _from_c(name) for name in _IN_C.split()}
-"""By the name of the primitive. They are those of `graphs.vocabulary`, on floats and truth values."""
+"""By the name of the primitive. They are those of the vocabulary, on floats and truth values."""

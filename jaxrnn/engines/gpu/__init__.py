@@ -1,8 +1,7 @@
 """The GPU engine: the whole time loop as one Mosaic GPU kernel, for Hopper chips.
 
-    engine      the JAX side: the large products before and after the loop
-    program     what a pass asks of the loop, in nodes of `engines/symbolic`
-    plan        how that is shared among warpgroups, blocks and clusters
+    engine      the JAX side: flattens a program and its arrays
+    plan        how a program is shared among warpgroups, blocks and clusters
     launch      pads and packs the operands, and calls the kernel
     loop        the kernel: one warpgroup's way through the steps
     multiplier  its products, and the exchange with other warpgroups that they need
@@ -12,6 +11,6 @@
 `docs/gpu.md` follows a call through them.
 """
 
-from jaxrnn.engines.gpu.engine import backward, forward
+from jaxrnn.engines.gpu.engine import run
 
-__all__ = ["backward", "forward"]
+__all__ = ["run"]

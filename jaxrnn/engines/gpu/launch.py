@@ -7,65 +7,62 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxrnn.engines.common import Flags, Unsupported
 from jaxrnn.engines.gpu import multiplier, tiles
-from jaxrnn.engines.gpu.loop import Loop, Operands, Results
-from jaxrnn.engines.gpu.plan import ROWS, Plan
-from jaxrnn.engines.gpu.program import Program
-from jaxrnn.engines.products import where
+from jaxrnn.engines.gpu.loop import Operands, Results, Warpgroup, vectors_of
+from jaxrnn.engines.gpu.plan import ROWS, Plan, products_of
+from jaxrnn.graphs.nodes import Node
+from jaxrnn.graphs.program import Program
+from jaxrnn.graphs.vocabulary import Unsupported
 
 
 def launch(
     program: Program,
     plan: Plan,
-    flags: Flags,
+    live: Array | None,
+    tokens: tuple[int, int],
+    weights: list[Array],
     carry: list[Array],
-    reads: list[Array],
-    shared: list[Array],
-    parameters: list[tuple[Array, Array | None]],
+    frames: list[Array],
     *,
     down: bool,
 ) -> Results:
     """Runs the steps up or down the time axis.
 
     Args:
-        flags: `[time, batch]`.
-        carry: `[batch, hidden]`.
-        reads: `[time, batch, columns*hidden]`.
-        shared: `[hidden]`.
-        parameters: For each product, its matrix `[results*hidden, operands*hidden]` and its bias.
+        live: `[time, batch]`.
+        tokens: That shape.
+        carry: `[batch, width]`.
+        frames: `[time, batch, width]`.
     """
-    time, batch, _ = reads[0].shape
-    padding = _Padding(plan, batch)
-    live, reset = (None if flag is None else padding.rows(flag, 1) for flag in flags[:2])
-    spans = live_spans(live, time, padding.batch)
-    keep_first, keep_last = _outside(spans, flags.reset)[:: -1 if down else 1]
+    (time, batch), products = tokens, products_of(program)
+    padding, given = _Padding(plan, batch), dict(zip(program.weights, weights, strict=True))
+    live = None if live is None else padding.rows(live, 1)
+
+    def frame(array: Array) -> Array:
+        if array.shape[-1] == 1 < plan.hidden:
+            return padding.rows(array[..., 0].astype(jnp.float32), 1)
+        return padding.add(array.astype(plan.dtype) if array.dtype == bool else array)
+
+    def vector(weight: Node) -> Array:
+        array = given[weight].astype(jnp.float32)
+        return padding.units(jnp.broadcast_to(array, max(weight.size, plan.hidden)))
 
     operands = Operands(
-        spans,
+        live_spans(live, time, padding.batch),
         None if live is None else live.astype(jnp.int32),
-        None if reset is None else reset.astype(jnp.int32),
-        [padding.add(part) for part in where(keep_first, carry)],
-        [padding.add(array) for array in reads],
-        [padding.units(vector) for vector in shared],
-        [
-            multiplier.pack(plan, product, padding.matrix(matrix))
-            for product, (matrix, _) in zip(program.products, parameters, strict=True)
-        ],
-        [None if bias is None else padding.units(bias) for _, bias in parameters],
+        list(map(padding.add, carry)),
+        list(map(frame, frames)),
+        list(map(vector, vectors_of(program))),
+        [multiplier.pack(plan, p, padding.matrix(given[p.operands[1]].T)) for p in products],
+        [vector(p.operands[2]) if p.operands[2:] else None for p in products],
     )
-    per_row = jax.ShapeDtypeStruct((padding.batch, plan.width), jnp.float32)
-    types = Results(
-        [per_row] * len(carry),
-        [
-            jax.ShapeDtypeStruct((time, padding.batch, len(columns) * plan.width), jnp.float32)
-            for columns in program.writes
-        ],
-        [per_row] * len(program.totals),
-    )
-    results = _call(program, plan, operands, types, time=time, down=down)
-    results = jax.tree.map(padding.remove, results)
-    return results._replace(carry=where(keep_last, results.carry))
+
+    def padded(*axes: int, nodes: tuple[Node, ...]) -> list[Any]:
+        widths = [one.size // plan.hidden * plan.width for one in nodes]
+        return [jax.ShapeDtypeStruct((*axes, padding.batch, w), jnp.float32) for w in widths]
+
+    types = Results(padded(nodes=program.carry), padded(time, nodes=program.outputs))
+    return jax.tree.map(padding.remove, _call(program, plan, operands, types, time=time, down=down))
 
 
 def _call(program: Program, plan: Plan, operands: Operands, types: Results, **way: Any) -> Results:
@@ -77,12 +74,12 @@ def _call(program: Program, plan: Plan, operands: Operands, types: Results, **wa
     def jaxrnn_loop(*refs: Any, scratch: Any) -> None:
         given, wanted = refs[: len(arrays)], refs[len(arrays) :]
         operands, results = operand_tree.unflatten(given), result_tree.unflatten(wanted)
-        Loop(program, plan, operands, results, scratch, **way).run()
+        Warpgroup(program, plan, operands, results, scratch, **way).run()
 
     kernel = plgpu.kernel(
         jaxrnn_loop,
         out_type=outputs,
-        scratch_types={"scratch": [multiplier.scratch(plan, p) for p in program.products]},
+        scratch_types={"scratch": [multiplier.scratch(plan, p) for p in products_of(program)]},
         grid=(len(operands.spans),),
         grid_names=(tiles.GROUP,),
         cluster=(plan.blocks,) if plan.clustered else (),
@@ -102,16 +99,6 @@ def live_spans(live: Array | None, time: int, batch: int) -> Array:
     steps, busy = jnp.arange(time, dtype=jnp.int32), live.T.reshape(-1, ROWS, time).any(1)
     stop = jnp.where(busy, steps + 1, 0).max(1)
     return jnp.stack([jnp.where(busy, steps, stop[:, None]).min(1), stop], axis=1)
-
-
-def _outside(spans: Array, reset: Array | None) -> tuple[Array | None, Array | None]:
-    """Which rows have no reset below their span, and which none above. The kernel skips those."""
-    if reset is None:
-        return None, None
-    time, batch = reset.shape
-    start, stop = jnp.repeat(spans, ROWS, axis=0)[:batch].T[:, None]
-    steps = jnp.arange(time, dtype=jnp.int32)[:, None]
-    return ~(reset & (steps < start)).any(0), ~(reset & (steps >= stop)).any(0)
 
 
 class _Padding:

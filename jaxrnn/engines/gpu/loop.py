@@ -6,14 +6,19 @@ the next will read, and stores what the last has left.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxrnn.engines.gpu import pointwise
 from jaxrnn.engines.gpu.multiplier import Multiplier, Scratch
-from jaxrnn.engines.gpu.plan import SHAPE, Plan
-from jaxrnn.engines.gpu.pointwise import Values
-from jaxrnn.engines.gpu.program import Program
+from jaxrnn.engines.gpu.plan import SHAPE, Plan, products_of
 from jaxrnn.engines.gpu.tiles import Tile, for_math
+from jaxrnn.graphs.nodes import Node, ordered
+from jaxrnn.graphs.program import Program
+
+Tiles = list[Array]
+"""A node's values: a tile for each time that it has the hidden size."""
 
 
 class Operands(NamedTuple):
@@ -22,43 +27,44 @@ class Operands(NamedTuple):
     Attributes:
         spans: `[groups, 2]`: each group of rows has no live step outside `range(*span)`.
         live: `[time, batch]`, of 0 and 1, or `None`.
-        reset: The same.
+        frames: `[time, batch, width]`, or `[time, batch]` for a scalar.
     """
 
     spans: Any
     live: Any
-    reset: Any
     carry: list[Any]
-    reads: list[Any]
-    shared: list[Any]
+    frames: list[Any]
+    vectors: list[Any]
     matrices: list[Any]
     biases: list[Any]
 
 
 class Results(NamedTuple):
-    """`carry` and `totals` are `[batch, width]`."""
-
     carry: list[Any]
-    writes: list[Any]
-    totals: list[Any]
+    outputs: list[Any]
 
 
 class _Frame(NamedTuple):
     """What one step reads."""
 
     live: Array | None
-    reset: Array | None
-    reads: list[Array]
+    reads: list[Tiles]
 
 
 class _State(NamedTuple):
-    carry: list[Array]
-    totals: list[Array]
+    carry: list[Tiles]
     frame: _Frame
-    unstored: list[Array]
+    unstored: list[Tiles]
 
 
-class Loop:
+def vectors_of(program: Program) -> list[Node]:
+    """The weights that the elementwise math reads."""
+    nodes = program.nodes()
+    read = {o for n in nodes for o in (n.operands[:1] if n.op == "product" else n.operands)}
+    return [weight for weight in program.weights if weight in read or weight in program.results]
+
+
+class Warpgroup:
     def __init__(
         self,
         program: Program,
@@ -70,82 +76,74 @@ class Loop:
         time: int,
         down: bool,
     ) -> None:
-        self._program, self._operands, self._results = program, operands, results
+        self._program, self._plan, self._operands, self._results = program, plan, operands, results
         self._time, self._down = time, down
         self._tile = tile = Tile(plan)
         self._start, self._stop = operands.spans[tile.group, 0], operands.spans[tile.group, 1]
-        self._shared = dict(zip(program.shared, map(tile.load_units, operands.shared), strict=True))
-        self._multipliers = [
-            Multiplier(plan, tile, *its)
-            for its in zip(
-                program.products, operands.matrices, operands.biases, scratch, strict=True
-            )
-        ]
-        self._reads = _places(program.reads, operands.reads)
-        self._writes = _places(program.writes, results.writes)
+        self._vectors = {
+            weight: [tile.load_units(ref, column) for column in self._columns(ref)]
+            for weight, ref in zip(vectors_of(program), operands.vectors, strict=True)
+        }
+        its = zip(products_of(program), operands.matrices, operands.biases, scratch, strict=True)
+        self._multipliers = {
+            product: Multiplier(plan, tile, product, *rest) for product, *rest in its
+        }
 
     def run(self) -> None:
         tile, turns, zero = self._tile, self._stop - self._start, jnp.int32(0)
-        state = _State(
-            [for_math(tile.load(ref)) for ref in self._operands.carry],
-            [tile.zeros() for _ in self._program.totals],
-            self._load(self._step_of(zero)),
-            [tile.zeros() for _ in self._writes],  # Stored in the first step's place, for now.
-        )
+
+        def zeros() -> list[Tiles]:
+            return [[tile.zeros() for _ in self._columns(ref)] for ref in self._results.outputs]
+
+        carry = [
+            [for_math(tile.load(r, column=c)) for c in self._columns(r)]
+            for r in self._operands.carry
+        ]
+        # The zeros are stored in the first step's place, for now.
+        state = _State(carry, self._load(self._step_of(zero)), zeros())
         state = lax.fori_loop(zero, turns, self._turn, state)
-        self._store(self._step_of(turns - 1), state.unstored)
-        refs = self._results.carry + self._results.totals
-        tile.store(state.carry + state.totals, [(ref, 0) for ref in refs])
+        self._store(self._results.outputs, state.unstored, self._step_of(turns - 1))
+        self._store(self._results.carry, state.carry)
 
         def clear(index: Array, _: None) -> None:
             t = jnp.where(index < self._start, index, index + turns)
-            self._store(t, [tile.zeros() for _ in self._writes])
+            self._store(self._results.outputs, zeros(), t)
 
         if self._operands.live is not None:
             lax.fori_loop(zero, self._time - turns, clear, None)
 
     def _turn(self, turn: Array, state: _State) -> _State:
         program, frame = self._program, state.frame
-
-        def where(live: Any, tiles: list[Array], others: list[Any] | None = None) -> list[Array]:
-            if live is None:
-                return tiles
-            pairs = zip(tiles, others or [0] * len(tiles), strict=True)
-            return [jnp.where(live, tile, other) for tile, other in pairs]
+        live = None if frame.live is None else frame.live != 0
 
         def exchange_with_memory() -> _Frame:
             following = self._load(self._step_of(turn + 1))
-            self._store(self._step_of(turn - 1), state.unstored)
+            self._store(self._results.outputs, state.unstored, self._step_of(turn - 1))
             return following
 
-        live = None if frame.live is None else frame.live != 0
-        keep = None if frame.reset is None else frame.reset == 0
-        carry = state.carry if self._down else where(keep, state.carry)
-
-        values = Values(SHAPE)
-        values.update(self._shared.items())
-        values.update(zip(program.carry, carry, strict=True))
-        for (node, _, _), loaded in zip(self._reads, frame.reads, strict=True):
-            value = for_math(loaded).astype(jnp.float32)
-            values[node] = value != 0 if node.boolean else value
+        values = dict(zip(program.carry, state.carry, strict=True))
+        read = dict(zip(program.frames, frame.reads, strict=True)) | self._vectors
+        for one, loaded in read.items():
+            tiles = [for_math(tile).astype(jnp.float32) for tile in loaded]
+            values[one] = [tile != 0 for tile in tiles] if one.dtype == bool else tiles
 
         following = None
-        for product, multiplier in zip(program.products, self._multipliers, strict=True):
-            meanwhile = exchange_with_memory if following is None else lambda: None
-            operands = [values[node] for node in product.operands]
-            results, loaded = multiplier.multiply(turn, operands, meanwhile)
-            values.update(zip(product.results, results, strict=True))
-            following = following or loaded
+        for one in ordered(program.results, program.inputs):
+            if one in self._multipliers:
+                meanwhile = exchange_with_memory if following is None else lambda: None
+                operand = values[one.operands[0]]
+                values[one], loaded = self._multipliers[one].multiply(turn, operand, meanwhile)
+                following = following or loaded
+            elif one.op != "input":
+                operands = [values[operand] for operand in one.operands]
+                values[one] = pointwise.compute(one, operands, self._plan.hidden, SHAPE)
 
         # A row that is not live has gone through the math too, and nothing of that is kept.
-        carry = where(live, [values[node] for node in program.next_carry], carry)
-        terms = where(live, [values[node] for node in program.totals])
-        return _State(
-            where(keep, carry) if self._down else carry,
-            list(map(jnp.add, state.totals, terms)),
-            following or exchange_with_memory(),
-            where(live, [values[node] for node, _, _ in self._writes]),
-        )
+        carry, outputs = ([values[one] for one in nodes] for nodes in program[4:6])
+        if live is not None:
+            carry = jax.tree.map(lambda new, old: jnp.where(live, new, old), carry, state.carry)
+            outputs = jax.tree.map(lambda new: jnp.where(live, new, 0), outputs)
+        return _State(carry, following or exchange_with_memory(), outputs)
 
     def _step_of(self, turn: Array) -> Array:
         """The time of a turn. One outside the loop gets the nearest, or 0 if there is no turn."""
@@ -153,15 +151,21 @@ class Loop:
         return jnp.maximum(jnp.minimum(t, self._stop - 1), self._start)
 
     def _load(self, t: Array) -> _Frame:
-        tile, flags = self._tile, (self._operands.live, self._operands.reset)
-        live, reset = (None if ref is None else tile.load_rows(ref, t) for ref in flags)
-        return _Frame(live, reset, [tile.load(ref, t, column=i) for _, ref, i in self._reads])
+        tile, live = self._tile, self._operands.live
 
-    def _store(self, t: Array, tiles: list[Array]) -> None:
-        self._tile.store(tiles, [(ref, column) for _, ref, column in self._writes], t)
+        def read(ref: Any) -> Tiles:
+            if ref.ndim == 2:
+                return [tile.load_rows(ref, t)]
+            return [tile.load(ref, t, column=column) for column in self._columns(ref)]
 
+        return _Frame(
+            None if live is None else tile.load_rows(live, t),
+            list(map(read, self._operands.frames)),
+        )
 
-def _places(arrays: list[Any], refs: list[Any]) -> list[tuple[Any, Any, int]]:
-    """Each node of the arrays, with its ref and its column there."""
-    pairs = zip(arrays, refs, strict=True)
-    return [(node, ref, column) for nodes, ref in pairs for column, node in enumerate(nodes)]
+    def _store(self, refs: list[Any], values: list[Tiles], *index: Array) -> None:
+        places = [(ref, column) for ref in refs for column in self._columns(ref)]
+        self._tile.store(jax.tree.leaves(values), places, *index)
+
+    def _columns(self, ref: Any) -> range:
+        return range(ref.shape[-1] // self._plan.width)

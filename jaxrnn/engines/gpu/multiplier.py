@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxrnn.engines.gpu.plan import ROWS, UNITS, Plan
 from jaxrnn.engines.gpu.tiles import BLOCK, Tile, for_math, for_memory, load
-from jaxrnn.engines.symbolic.nodes import Multiplication
+from jaxrnn.graphs.nodes import Node
 
 
 class Scratch(NamedTuple):
@@ -34,7 +34,7 @@ class Scratch(NamedTuple):
     has_from_twin: Any = None
 
 
-def scratch(plan: Plan, product: Multiplication) -> Scratch:
+def scratch(plan: Plan, product: Node) -> Scratch:
     results, operands = plan.share(product)
     height, depth = results * UNITS, operands * plan.width
     for_twins = _shared((2, ROWS, height), jnp.float32), plgpu.Barrier(num_barriers=2)
@@ -53,14 +53,14 @@ def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def pack(plan: Plan, product: Multiplication, matrix: Array) -> Array:
+def pack(plan: Plan, product: Node, matrix: Array) -> Array:
     """From `[results, width, operands, width]` to the matrix of each member of a group.
 
     Its columns are in the order in which the parts write their operands: by part, then by operand.
     """
     results, operands = plan.share(product)
     if plan.twins:  # Each takes half of the results or of the operands. Zeros make those even.
-        axis = 0 if len(product.results) > 1 else 2
+        axis = 0 if plan.blocks_of(product)[0] > 1 else 2
         even = jnp.pad(matrix, [(0, n % 2 * (i == axis)) for i, n in enumerate(matrix.shape)])
         matrix = jnp.stack(jnp.split(even, 2, axis))
     matrix = matrix.reshape(-1, results, plan.parts, UNITS, operands, plan.parts, UNITS)
@@ -78,13 +78,13 @@ class Multiplier:
         self,
         plan: Plan,
         tile: Tile,
-        product: Multiplication,
+        product: Node,
         matrix: Any,
         bias: Any,
         scratch: Scratch,
     ) -> None:
         self._plan, self._tile, self._scratch = plan, tile, scratch
-        self._results = range(len(product.results))
+        self._results = range(plan.blocks_of(product)[0])
         loaded = scratch.has_weights.at[tile.warpgroup]
         plgpu.copy_gmem_to_smem(matrix.at[tile.member], scratch.weights.at[tile.warpgroup], loaded)
         self._biases = [] if bias is None else [tile.load_units(bias, i) for i in self._results]

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.engines.gpu.pointwise import OPERATIONS
-from jaxrnn.engines.gpu.program import Program
-from jaxrnn.engines.symbolic.nodes import Multiplication, Operation
+from jaxrnn.graphs.flat import is_elementwise
+from jaxrnn.graphs.nodes import Node
+from jaxrnn.graphs.program import Program
+from jaxrnn.graphs.vocabulary import Unsupported
 
 UNITS = 64  # The tensor cores multiply this many rows of a matrix at a time,
 ROWS = 8  # by no fewer than this many columns.
@@ -60,9 +61,13 @@ class Plan(NamedTuple):
         """Of one cluster."""
         return self.parts * (1 + self.twins) if self.clustered else 1
 
-    def share(self, product: Multiplication) -> tuple[int, int]:
+    def blocks_of(self, product: Node) -> tuple[int, int]:
+        """A product's results and operands: how many times it gives and takes the hidden size."""
+        return product.size // self.hidden, product.operands[0].size // self.hidden
+
+    def share(self, product: Node) -> tuple[int, int]:
         """How many of a product's results a warpgroup makes, and from how many of its operands."""
-        results, operands = len(product.results), len(product.operands)
+        results, operands = self.blocks_of(product)
         if not self.twins:
             return results, operands
         return (pl.cdiv(results, 2), operands) if results > 1 else (1, pl.cdiv(operands, 2))
@@ -71,18 +76,26 @@ class Plan(NamedTuple):
         """A block's bytes: each product's weights, and two buffers for whatever it exchanges."""
         values = sum(
             (self.warpgroups * results * UNITS + 2 * ROWS) * operands * self.width
-            for results, operands in map(self.share, program.products)
+            for results, operands in map(self.share, products_of(program))
         )
-        sums = sum(2 * ROWS * self.share(p)[0] * UNITS for p in program.products if self.twins)
+        sums = sum(2 * ROWS * self.share(p)[0] * UNITS for p in products_of(program) if self.twins)
         return values * jnp.dtype(self.dtype).itemsize + sums * 4
 
 
-def choose(program: Program, hidden: int, dtype: Any) -> Plan:
+def products_of(program: Program) -> list[Node]:
+    return [one for one in program.nodes() if one.op == "product"]
+
+
+def choose(program: Program) -> Plan:
     """The plan with the fewest blocks. Raises `Unsupported` if there is none."""
     _check_device()
+    hidden = program.carry[0].size
     _check_nodes(program, hidden)
+    dtype, *others = {one.params["rounding"] for one in products_of(program)} or ["float32"]
+    if others:
+        raise Unsupported("the GPU kernel needs all products of a step to have one dtype")
     for spread in [(False, False), (True, False), (True, True)]:
-        plan = Plan(hidden, dtype, *spread)
+        plan = Plan(hidden, jnp.dtype(dtype), *spread)
         if plan.shared_memory(program) <= _SHARED_MEMORY and plan.warpgroups <= _WARPGROUPS:
             return plan
     raise Unsupported(
@@ -101,11 +114,20 @@ def _check_device() -> None:
 def _check_nodes(program: Program, hidden: int) -> None:
     if hidden > MAX_HIDDEN:
         raise Unsupported(f"the GPU kernel takes up to {MAX_HIDDEN} hidden units, not {hidden}")
-    for node in program.nodes():
-        if node.width != hidden:
+    nodes, matrices = program.nodes(), {product.operands[1] for product in products_of(program)}
+    # A scalar, such as the flag of a reset, may be read and spread over the units.
+    whole = {
+        *program.results,
+        *(o for n in nodes if n.op in ("join", "product") for o in n.operands),
+    }
+    for one in (one for one in nodes if one not in matrices):
+        scalar = one.size == 1 and one not in whole and one.op not in ("part", "product")
+        if not scalar and (one.size % hidden or one.params.get("start", 0) % hidden):
             raise Unsupported(
                 f"the GPU kernel needs every vector of a step to have the hidden size, {hidden}, "
-                f"and one has {node.width} values"
+                f"or a multiple, and one has {one.size} values"
             )
-        if isinstance(node, Operation) and node.name not in OPERATIONS:
-            raise Unsupported(f"the cell's math uses `{node.name}`, which the GPU kernel lacks")
+        if one.op in ("lookup", "reduce") or (is_elementwise(one) and one.op not in OPERATIONS):
+            raise Unsupported(f"the step needs a `{one.op}`, which the GPU kernel lacks")
+        if one.dtype == "int32" or (one.dtype == bool and one in whole):
+            raise Unsupported(f"the GPU kernel can neither carry nor write {one.dtype}")
