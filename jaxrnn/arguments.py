@@ -68,8 +68,8 @@ def as_inputs(
     if len(shapes) > 1:
         (one, first), (other, second), *_ = shapes.items()
         raise ValueError(
-            f"`{first}` and `{second}` must agree on their axes [{', '.join(axes[:-1])}], got {one} "
-            f"and {other}. They are never broadcast."
+            f"`{first}` and `{second}` must agree on their axes [{', '.join(axes[:-1])}], got "
+            f"{one} and {other}. They are never broadcast."
         )
     return inputs, next(iter(shapes), None)
 

@@ -125,8 +125,9 @@ def _batch(op: Op, axis: Any, arrays: Sequence[Array], mapped: BatchAxes) -> tup
     return op(*map(move, arrays, mapped, in_axes)), list(out_axes)
 
 
-def _prune(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _prune(used: list[bool], *args: Any) -> tuple[list[bool], Any]:
     """So that a kernel writes no output, and takes no gradient, that nothing reads."""
+    equation = args[-1]  # Later versions of JAX pass more before it.
     if not any(used):
         return [False] * len(equation.invars), None
     if all(used) or (found := equation.params["op"].pruned(used)) is None:

@@ -93,7 +93,14 @@ def node(
 
 
 def _frozen(params: Mapping[str, Any]) -> tuple[Any, ...]:
-    return tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in params.items())
+    def key(value: Any) -> Any:
+        try:
+            hash(value)
+        except TypeError:  # As of a `custom_vjp`'s backward. The node keeps it, and so its `id`.
+            return id(value)
+        return value
+
+    return tuple((name, key(value)) for name, value in params.items())
 
 
 def inputs(role: str, types: Iterable[Any]) -> tuple[Node, ...]:

@@ -21,7 +21,7 @@ ELEMENTWISE_WORK = 4  # On average, an elementwise operation costs this many mul
 LARGEST_TEAM = 16
 FULL_SPEED_ROWS = 4  # With fewer rows, a product waits for its weights and takes no less time.
 GRADIENT_TOKENS = 128  # A task with fewer spends too much of its time on its own totals.
-TASKS_FLOATS = 2**24  # All tasks may keep this many, or half as many as the sequences hold.
+TASKS_FLOATS = 2**25  # All tasks may keep this many, or half as many as the sequences hold.
 
 
 class Cost(NamedTuple):
