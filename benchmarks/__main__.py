@@ -13,6 +13,7 @@ from benchmarks import (
     chart,
     composition,
     footprint,
+    functions,
     operators,
     options,
     peers,
@@ -20,6 +21,7 @@ from benchmarks import (
     timing,
     transforms,
 )
+from benchmarks.step_functions import FUNCTIONS, HEADS
 from benchmarks.timing import Run
 from benchmarks.work import GATES, SHAPES, Shape, random_shapes
 from jaxrnn.engines.cpu import targets
@@ -42,7 +44,7 @@ OTHERS = {
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    tasks = [*BESIDE_PEERS, *OTHERS]
+    tasks = [*BESIDE_PEERS, *OTHERS, *functions.TASKS]
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--smoke", action="store_true", help="only show that everything runs")
@@ -53,7 +55,14 @@ def parse_arguments() -> argparse.Namespace:
     sizes = ("BATCH", "TIME", "FEATURES", "HIDDEN")
     which.add_argument("--shape", nargs=4, type=int, action="append", metavar=sizes)
     which.add_argument("--random", type=int, metavar="SEED", help="draw sixteen fresh shapes")
-    return parser.parse_args()
+    group = parser.add_argument_group(f"for the tasks {', '.join(functions.TASKS)}")
+    group.add_argument("--functions", nargs="+", choices=list(FUNCTIONS), default=list(FUNCTIONS))
+    sizes = ("ROWS", "TIME", "HIDDEN")
+    group.add_argument("--size", nargs=3, type=int, action="append", metavar=sizes)
+    given = parser.parse_args()
+    if any(min(size) < 1 or size[-1] % HEADS for size in given.size or []):
+        parser.error(f"--size takes positive numbers, and HIDDEN must be a multiple of {HEADS}")
+    return given
 
 
 def main() -> None:
@@ -80,6 +89,10 @@ def main() -> None:
     for task, print_table in OTHERS.items():
         if task in given.tasks:
             print_table(run)
+    sizes = [functions.Size(*size) for size in given.size] if given.size else functions.SIZES
+    for task, print_table in functions.TASKS.items():
+        if task in given.tasks:
+            print_table(run, given.functions, sizes)
 
 
 if __name__ == "__main__":

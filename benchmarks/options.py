@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jaxrnn
 from benchmarks.timing import Run, best_times, jitted, print_heading, print_row, training
 from benchmarks.work import Shape
-from examples.own_cells import ExponentialLSTM, LayerNormLSTM
+from examples.own_cells import exponential_lstm, layer_norm_lstm
 
 SHAPES = [Shape(1, 300, 40, 50), Shape(24, 120, 39, 100), Shape(48, 80, 100, 200)]
 
@@ -26,7 +26,7 @@ def lstm(**options: Any) -> Callable[..., jaxrnn.Cell]:
     return functools.partial(jaxrnn.LSTMCell.init, **options)
 
 
-CELLS: dict[str, Callable[..., jaxrnn.Cell]] = {
+CELLS: dict[str, Callable[..., jaxrnn.Layer]] = {
     "peepholes, `forget_bias`, `cell_clip`": lstm(peephole=True, forget_bias=1, cell_clip=3),
     "projection to half": lambda key, i, h: lstm(proj_features=h // 2)(key, i, h),
     "`recurrent_dropout`": lstm(recurrent_dropout=0.1),
@@ -35,14 +35,12 @@ CELLS: dict[str, Callable[..., jaxrnn.Cell]] = {
     "softplus": lstm(activation_fn=jax.nn.softplus),
     "sin, from the C library": lstm(activation_fn=jnp.sin),
     "an LSTM with a forward alone": ForwardAlone.init,
-    "exponential gating": ExponentialLSTM.init,
-    "layer norm, on the scan": lambda key, i, h: LayerNormLSTM.init(
-        key, i, h, gain=jnp.ones((5, h)), shift=jnp.zeros((5, h))
-    ),
+    "exponential gating": exponential_lstm,
+    "layer norm": layer_norm_lstm,
 }
 
 
-def outputs(cell: jaxrnn.Cell, inputs: jax.Array, key: jax.Array) -> jax.Array:
+def outputs(cell: jaxrnn.Layer, inputs: jax.Array, key: jax.Array) -> jax.Array:
     return jaxrnn.scan(cell, inputs, key=key)[1]
 
 

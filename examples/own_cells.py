@@ -1,7 +1,7 @@
-"""Two cells written with a `forward` alone, trained to add two marked numbers in a sequence.
+"""Two cells written in plain JAX, trained to add two marked numbers in a sequence.
 
-Both get masking, directions, resets and gradients from `jaxrnn.scan`. The first is pointwise, so on
-a CPU it gets the kernel too. The second takes means over its features, and runs as a `lax.scan`.
+Each is a function of one row and one step. `FunctionCell` gives it masking, directions, resets and
+gradients, and on a CPU it compiles it to a kernel.
 """
 
 import argparse
@@ -14,28 +14,24 @@ import optax
 from jax import Array
 
 import jaxrnn
-from jaxrnn.cells import Gates, Weights
 
 HIDDEN, BATCH, STEPS = 32, 64, 20
 OPTIMIZER = optax.adam(1e-2)
 
+Params = dict[str, Array]
+Carry = tuple[Array, ...]
 
-class ExponentialLSTM(jaxrnn.Cell):
+
+def exponential_lstm(key: Array, features: int, hidden: int) -> jaxrnn.FunctionCell:
     """An LSTM whose input gate is an exponential, after the sLSTM of xLSTM (Beck et al., 2024).
 
     `n` sums the gates, so `c / n` is a weighted mean. Both are kept divided by eᵐ, which stops
     them from overflowing.
     """
 
-    num_gates = 4
-
-    @property
-    def carry_features(self) -> tuple[int, ...]:
-        return (self.hidden_features,) * 4
-
-    def forward(self, weights: Weights, carry: Gates, from_x: Gates) -> tuple[Gates, Array]:
+    def step(params: Params, carry: Carry, x: Array) -> tuple[Carry, Array]:
         c, n, m, h = carry
-        log_i, a_f, a_g, a_o = map(jnp.add, from_x, weights.dot(self.recurrent_product, h))
+        log_i, a_f, a_g, a_o = jnp.split(x @ params["w_x"] + h @ params["w_h"] + params["b"], 4)
         # An empty memory has no scale to keep.
         log_f = jnp.where(n == 0, log_i - 1, jax.nn.log_sigmoid(a_f) + m)
         m = jnp.maximum(log_f, log_i)
@@ -44,31 +40,41 @@ class ExponentialLSTM(jaxrnn.Cell):
         h = jax.nn.sigmoid(a_o) * c / n
         return (c, n, m, h), h
 
+    params = draw_matrices(key, features, hidden) | {"b": jnp.zeros(4 * hidden)}
+    frame = jnp.zeros(features)
+    return jaxrnn.FunctionCell(step, lambda _: (jnp.zeros(hidden),) * 4, params, frame)
 
-class LayerNormLSTM(jaxrnn.Cell):
-    """An LSTM that normalises each gate and its memory (after Ba, Kiros and Hinton, 2016)."""
 
-    num_gates = 4
+def layer_norm_lstm(key: Array, features: int, hidden: int) -> jaxrnn.FunctionCell:
+    """An LSTM that normalises each gate and its memory (after Ba, Kiros and Hinton, 2016).
 
-    gain: Array  # [5, hidden]: for i, f, g, o and c.
-    shift: Array
-    epsilon: float = jaxrnn.option(default=1e-5)
+    It learns the carry that it starts from, too.
+    """
 
-    @property
-    def carry_features(self) -> jaxrnn.LSTMCarry:
-        return jaxrnn.LSTMCarry(c=self.hidden_features, h=self.hidden_features)
-
-    def forward(self, weights: Weights, carry: Gates, from_x: Gates) -> tuple[Gates, Array]:
+    def step(params: Params, carry: Carry, x: Array) -> tuple[Carry, Array]:
         def norm(index: int, a: Array) -> Array:
-            standard = (a - a.mean()) * jax.lax.rsqrt(a.var() + self.epsilon)
-            return self.gain[index] * standard + self.shift[index]
+            standard = (a - a.mean()) * jax.lax.rsqrt(a.var() + 1e-5)
+            return params["gain"][index] * standard + params["shift"][index]
 
         c, h = carry
-        gates = map(jnp.add, from_x, weights.dot(self.recurrent_product, h))
+        gates = jnp.split(x @ params["w_x"] + h @ params["w_h"], 4)
         i, f, g, o = (norm(index, gate) for index, gate in enumerate(gates))
         c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
         h = jax.nn.sigmoid(o) * jnp.tanh(norm(4, c))
         return (c, h), h
+
+    params = draw_matrices(key, features, hidden) | {
+        "gain": jnp.ones((5, hidden)),  # For i, f, g, o and c.
+        "shift": jnp.zeros((5, hidden)),
+        "start": jnp.zeros((2, hidden)),
+    }
+    frame = jnp.zeros(features)
+    return jaxrnn.FunctionCell(step, lambda params: tuple(params["start"]), params, frame)
+
+
+def draw_matrices(key: Array, features: int, hidden: int) -> Params:
+    w = jax.random.normal(key, (features + hidden, 4 * hidden))
+    return {"w_x": w[:features] / features**0.5, "w_h": w[features:] / hidden**0.5}
 
 
 class Problems(NamedTuple):
@@ -85,7 +91,7 @@ def draw_problems(rng: np.random.Generator) -> Problems:
     return Problems(np.stack([numbers, marks], -1), lengths, (numbers * marks).sum(-1))
 
 
-def loss_of(model: tuple[jaxrnn.Cell, Array], problems: Problems) -> Array:
+def loss_of(model: tuple[jaxrnn.FunctionCell, Array], problems: Problems) -> Array:
     cell, readout = model
     (*_, h), _ = jaxrnn.scan(cell, problems.inputs, seq_lengths=problems.lengths)
     return jnp.mean((h @ readout - problems.sums) ** 2)
@@ -98,7 +104,7 @@ def train_step(model: Any, state: optax.OptState, problems: Problems) -> tuple[A
     return optax.apply_updates(model, updates), state, loss
 
 
-def engine_of(cell: jaxrnn.Cell) -> str:
+def engine_of(cell: jaxrnn.FunctionCell) -> str:
     (choice,) = jaxrnn.which_engines(jaxrnn.scan, cell, jnp.zeros((BATCH, STEPS, 2)))
     return f"the scan, because {choice.reason}" if choice.reason else "the kernel"
 
@@ -111,9 +117,9 @@ def main() -> None:
         parser.error("--updates must be at least 1")
 
     key, rng = jax.random.key(0), np.random.default_rng(0)
-    norms = {"gain": jnp.ones((5, HIDDEN)), "shift": jnp.zeros((5, HIDDEN))}
-    for cell in ExponentialLSTM.init(key, 2, HIDDEN), LayerNormLSTM.init(key, 2, HIDDEN, **norms):
-        print(f"{type(cell).__name__} runs on {engine_of(cell)}.")
+    for make_cell in exponential_lstm, layer_norm_lstm:
+        cell = make_cell(key, 2, HIDDEN)
+        print(f"{make_cell.__name__} runs on {engine_of(cell)}.")
         model, losses = (cell, jnp.zeros(HIDDEN)), []
         state = OPTIMIZER.init(model)
         for _ in range(updates):

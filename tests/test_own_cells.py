@@ -9,12 +9,62 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from examples.own_cells import ExponentialLSTM, LayerNormLSTM
 from tests.cases import IMPLEMENTATIONS, Case, assert_close, uses_kernel
 from tests.oracle import sigmoid
 
 KEY, X = jax.random.key(0), np.ones((2, 5, 3), np.float32)
 each_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+
+
+class ExponentialLSTM(jaxrnn.Cell):
+    """An LSTM whose input gate is an exponential, after the sLSTM of xLSTM (Beck et al., 2024).
+
+    `n` sums the gates, so `c / n` is a weighted mean. Both are kept divided by eᵐ, which stops
+    them from overflowing.
+    """
+
+    num_gates = 4
+
+    @property
+    def carry_features(self):
+        return (self.hidden_features,) * 4
+
+    def forward(self, weights, carry, from_x):
+        c, n, m, h = carry
+        log_i, a_f, a_g, a_o = map(jnp.add, from_x, weights.dot(self.recurrent_product, h))
+        # An empty memory has no scale to keep.
+        log_f = jnp.where(n == 0, log_i - 1, jax.nn.log_sigmoid(a_f) + m)
+        m = jnp.maximum(log_f, log_i)
+        i, f = jnp.exp(log_i - m), jnp.exp(log_f - m)
+        c, n = f * c + i * jnp.tanh(a_g), f * n + i
+        h = jax.nn.sigmoid(a_o) * c / n
+        return (c, n, m, h), h
+
+
+class LayerNormLSTM(jaxrnn.Cell):
+    """An LSTM that normalises each gate and its memory (after Ba, Kiros and Hinton, 2016)."""
+
+    num_gates = 4
+
+    gain: jax.Array  # [5, hidden]: for i, f, g, o and c.
+    shift: jax.Array
+    epsilon: float = jaxrnn.option(default=1e-5)
+
+    @property
+    def carry_features(self):
+        return jaxrnn.LSTMCarry(c=self.hidden_features, h=self.hidden_features)
+
+    def forward(self, weights, carry, from_x):
+        def norm(index, a):
+            standard = (a - a.mean()) * jax.lax.rsqrt(a.var() + self.epsilon)
+            return self.gain[index] * standard + self.shift[index]
+
+        c, h = carry
+        gates = map(jnp.add, from_x, weights.dot(self.recurrent_product, h))
+        i, f, g, o = (norm(index, gate) for index, gate in enumerate(gates))
+        c = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+        h = jax.nn.sigmoid(o) * jnp.tanh(norm(4, c))
+        return (c, h), h
 
 
 def gates(w, h, x, count):

@@ -27,10 +27,28 @@ def test_the_speaker_example_learns_on_the_kernel(tmp_path):
 def test_both_own_cells_learn():
     printed = python(ROOT / "examples/own_cells.py").stdout
     assert re.findall(r"(\w+) runs on the (\w+)", printed) == [
-        ("ExponentialLSTM", "kernel"),
-        ("LayerNormLSTM", "scan"),
+        ("exponential_lstm", "kernel"),
+        ("layer_norm_lstm", "kernel"),
     ]
     assert [float(error) < 0.05 for error in re.findall(r"(\S+) at last", printed)] == [True] * 2
+
+
+def test_the_character_model_learns_a_file_and_samples_it_in_one_kernel_call(tmp_path):
+    text, dumps = tmp_path / "text", tmp_path / "programs"
+    text.write_text("six naïve zebras jump, " * 20, encoding="utf-8")
+    options = "--updates", 60, "--hidden", 24, "--prompt", "zeb", "--temperature", 0.1
+    environment = {"JAX_DUMP_IR_TO": str(dumps), "PYTHONUTF8": "1"}
+    printed = python(ROOT / "examples/generate.py", text, *options, **environment).stdout
+    assert "Sampling runs on the kernel.\n\nzebras jump, six naïve zebras jump, six" in printed
+    (program,) = dumps.glob("*jit_sample_*")
+    assert program.read_text().count("custom_call @jaxrnn_") == 1
+
+
+@pytest.mark.slow
+def test_the_character_model_learns_its_default_text():
+    printed = python(ROOT / "examples/generate.py").stdout
+    assert float(re.search(r"(\S+) at last", printed)[1]) < 3
+    assert " the " in printed.partition("Sampling runs on the kernel.")[2]
 
 
 def test_the_gradients_of_every_cell_and_operator_are_printed():

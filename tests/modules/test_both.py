@@ -8,9 +8,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxrnn
-from examples.own_cells import ExponentialLSTM
 from tests.cases import Case, assert_close, assert_same_bits, uses_kernel
 from tests.modules.frameworks import each_framework
+from tests.test_own_cells import ExponentialLSTM
 
 INPUTS = Case("gru", batch=(4,), flags=()).inputs
 LENGTHS = np.array([7, 1, 3, 6])
