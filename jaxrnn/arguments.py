@@ -65,13 +65,18 @@ def as_inputs(
         return array
 
     inputs = checks.map_like(name, value, cell.frame, convert, "Follow the cell's `frame`.")
+    return inputs, agreed(shapes, ", ".join(axes[:-1]))
+
+
+def agreed(shapes: dict[Shape, str], axes: str) -> Shape | None:
+    """The one shape that some named arrays have along these axes, or `None` if there are none."""
     if len(shapes) > 1:
         (one, first), (other, second), *_ = shapes.items()
         raise ValueError(
-            f"`{first}` and `{second}` must agree on their axes [{', '.join(axes[:-1])}], got "
-            f"{one} and {other}. They are never broadcast."
+            f"`{first}` and `{second}` must agree on their axes [{axes}], got {one} and {other}. "
+            "They are never broadcast."
         )
-    return inputs, next(iter(shapes), None)
+    return next(iter(shapes), None)
 
 
 def handed_on(name: str, inputs: Any, cell: Cell | FunctionCell, frames: Shape) -> Any:

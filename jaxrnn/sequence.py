@@ -218,15 +218,16 @@ def _as_length(length: Any) -> Any:
 
 def _batch_of(layer: Layer, carry: Carry | None, per_row: Any) -> Shape:
     """Without inputs, the batch axes are the carry's, or else those of `per_row`."""
-    shapes = [] if per_row is None else [checks.as_numbers("seq_lengths", per_row).shape]
+    shapes: dict[Shape, str] = {}
 
     def note(name: str, value: Any, row: Any) -> None:
         shape = checks.as_leaf(name, value).shape
-        shapes.append(shape[: max(0, len(shape) - getattr(row, "ndim", 1))])
+        shapes.setdefault(shape[: max(0, len(shape) - getattr(row, "ndim", 1))], name)
 
-    if carry is not None:
-        checks.map_like("initial_carry", carry, layer.carry_features, note, "")
-    return shapes[-1] if shapes else ()
+    if carry is None:
+        return () if per_row is None else checks.as_numbers("seq_lengths", per_row).shape
+    checks.map_like("carry", carry, layer.carry_features, note, "")
+    return arguments.agreed(shapes, "*batch") or ()
 
 
 _jit = functools.partial(jax.jit, static_argnames=["frames", "call"])

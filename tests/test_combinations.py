@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from benchmarks.step_functions import FEATURES
+from benchmarks.step_functions import FEATURES, FUNCTIONS
 from tests.cases import Case, assert_close, normal
 from tests.functions.oracle import inexact_leaves, with_inexact_leaves
 from tests.functions.problems import Problem, built_in, layer_of, named
@@ -254,7 +254,10 @@ def test_a_random_program(seed):
     # With the gradient at the end, a program takes two derivatives at most.
     names = [name for name, argument in arguments.items() if inexact_leaves(argument)]
     transforms = [pick([vmap, vmap, loop, jit, checkpoint, cond]) for _ in range(pick([1, 1, 2]))]
-    transforms += pick([[], [], [grad], [jvp]])
+    second = pick([[], [], [grad], [jvp]])
+    transforms += (
+        [] if cell == "spiking" else second
+    )  # `lax.scan` is no yardstick there: see below.
     chain = [(transforms[index], some_of(names)) for index in rng.permutation(len(transforms))]
     wanted = some_of(names)
     print(cell, options, f"results {used}", [(t.__name__, n) for t, n in chain], wanted, sep="\n")
@@ -272,3 +275,22 @@ def test_a_random_program(seed):
         return jax.value_and_grad(function)(leaves)
 
     as_autodiff(program, arguments, implementations=["auto", "xla"], tolerance=1e-4)
+
+
+def test_a_second_derivative_keeps_a_surrogate_as_a_python_loop_does():
+    """`lax.scan`, and so "autodiff", forgets a `custom_jvp` after the first derivative."""
+    function = FUNCTIONS["spiking"](jax.random.key(0), 8)
+    inputs = function.draw_inputs(np.random.default_rng(0), (3,))
+
+    def in_python(cell):
+        carry = function.carry_fn(cell.params)
+        for x in inputs:
+            carry, _ = function.step_fn(cell.params, carry, x)
+        return carry
+
+    def twice(final_carry):
+        gradient = jax.grad(lambda cell: jnp.sin(final_carry(cell)[0]).sum())
+        return jax.jit(jax.grad(lambda cell: jnp.sin(gradient(cell).params["w_h"]).sum()))
+
+    ours, expected = twice(lambda cell: jaxrnn.scan(cell, inputs)[0]), twice(in_python)
+    assert_close(ours(function.cell()), expected(function.cell()))

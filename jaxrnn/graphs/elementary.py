@@ -20,7 +20,7 @@ from jaxrnn.graphs.program import Program, Rate
 from jaxrnn.graphs.rules import inlined
 from jaxrnn.graphs.simplifying import rebuilt, rewritten
 from jaxrnn.graphs.tracing import apply
-from jaxrnn.graphs.vocabulary import objection
+from jaxrnn.graphs.vocabulary import PLACEMENTS, objection
 
 
 def elementary(program: Program) -> Program:
@@ -42,11 +42,11 @@ def elementary(program: Program) -> Program:
 
 @functools.lru_cache(maxsize=256)
 def bare(program: Program) -> Program:
-    """Forgets what only transforms need: custom derivatives, and the axes of `shard_map`."""
+    """Forgets what only transforms need: custom derivatives, and devices."""
 
     def plain(one: Node, _: Node | None = None) -> Node:
         kind = ShapedArray(one.shape, one.dtype)
-        return one.operands[0] if one.op == "pvary" else rebuilt(one, one.operands, kind)
+        return one.operands[0] if one.op in PLACEMENTS else rebuilt(one, one.operands, kind)
 
     given = [tuple(map(plain, group)) for group in program[:4]]
     return Program(*given, *program[4:]).with_results(rewritten(inlined(program.results), plain))

@@ -11,7 +11,7 @@ Rewrite = Callable[[Node, Node], Node | None]
 """Is shown a node with its operands already rewritten, and as it was. May give another for it."""
 
 _RESHAPES = {"broadcast_in_dim", "reshape", "slice", "squeeze"}  # If they keep every value.
-_KEEP_A_CONSTANT = {*_RESHAPES, "convert_element_type", "pvary", "rev", "split", "transpose"}
+_KEEP_A_CONSTANT = {*_RESHAPES, "convert_element_type", "pvary", "reshard", "rev", "split"}
 _NEUTRAL = {"add": 0, "add_any": 0, "mul": 1}
 
 

@@ -12,8 +12,11 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-MOVES = _names(
-    "broadcast_in_dim concatenate copy pad pvary reshape rev slice split squeeze stack tile "
+PLACEMENTS = _names("pvary reshard sharding_constraint")
+"""They only say which device holds what."""
+
+MOVES = PLACEMENTS | _names(
+    "broadcast_in_dim concatenate copy pad reshape rev slice split squeeze stack tile "
     "transpose unstack"
 )
 """They only say which value goes where."""

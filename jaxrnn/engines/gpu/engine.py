@@ -12,6 +12,7 @@ from jaxrnn.engines.gpu import plan
 from jaxrnn.engines.gpu.launch import launch
 from jaxrnn.engines.gpu.pointwise import check_operations
 from jaxrnn.graphs.nodes import Node
+from jaxrnn.graphs.program import standalone
 from jaxrnn.graphs.vectors import vectorised
 
 
@@ -23,6 +24,7 @@ def run(loop: Loop, operands: Operands) -> Results:
 
 
 def _walk(loop: Loop, operands: Operands) -> Results:
+    loop = loop._replace(program=standalone(loop.program))
     vectors = vectorised(loop.program)
     check_operations(loop.program)
     # Two outputs may differ only in their dtype, which XLA gives them.
