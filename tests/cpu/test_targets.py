@@ -67,9 +67,7 @@ def test_every_tile_of_the_target_in_this_processors_instructions(target, patch)
 
 
 @each_target
-def test_both_passes_compile_to_vector_code(target, patch):
-    # Another processor's routines cannot be loaded.
-    patch(compiler, "linked", lambda write, *_: write.__module__)
+def test_both_passes_compile_to_vector_code(target):
     case = Case("lstm", hidden=35)
     passes = generated(lambda: case.run(inputs_dtype=jnp.bfloat16), target=target)
     for work in "forward", "backward":

@@ -26,8 +26,11 @@ class Layout:
         offsets: For each in scratch memory, where it begins in its task's or its worker's part.
     """
 
-    def __init__(self, plan: Plan, *, time_major: bool, chunk_tokens: int) -> None:
-        assert chunk_tokens >= GROUP_ROWS, "a chunk must have room for one step"
+    def __init__(
+        self, plan: Plan, *, time_major: bool, chunk_tokens: int, group_rows: int = GROUP_ROWS
+    ) -> None:
+        assert chunk_tokens >= group_rows, "a chunk must have room for one step"
+        self.group_rows = group_rows
         self.plan, self.time_major, self.chunk_tokens = plan, time_major, chunk_tokens
         arrays, time_first = plan.arrays, ("time", "batch")
         frames = time_first if time_major else time_first[::-1]
@@ -60,5 +63,5 @@ class Layout:
         floats, lines = 0, {Per.WORKER: 1, Per.CHUNK_TOKEN: self.chunk_tokens}
         for table in tables:
             self.offsets[table] = floats
-            floats += lines.get(table.per, GROUP_ROWS) * table.stride
+            floats += lines.get(table.per, self.group_rows) * table.stride
         return floats

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxrnn.engines.common import Operands, Results
 from jaxrnn.engines.cpu import splitting
 from jaxrnn.engines.cpu.handler import Kernel, Worker
-from jaxrnn.engines.cpu.layout import Layout
+from jaxrnn.engines.cpu.layout import GROUP_ROWS, Layout
 from jaxrnn.engines.cpu.plan import Stage, plan
 from jaxrnn.engines.cpu.products import Products, View
 from jaxrnn.engines.cpu.targets import Target
@@ -30,6 +30,7 @@ class Form(NamedTuple):
         dtypes: Those of its arrays, field by field.
         views: For each of its weights that is a matrix, how that lies in its array.
         name: What a profiler calls it.
+        row_chunk: If it is only ever to run one row, the steps in a chunk.
     """
 
     program: Program
@@ -38,6 +39,7 @@ class Form(NamedTuple):
     time_major: bool
     target: Target
     name: str = "forward"
+    row_chunk: int | None = None
 
 
 class Written(NamedTuple):
@@ -62,8 +64,10 @@ class Generated:
         views = {
             table: view for table, view in zip(arrays.weights, form.views, strict=True) if view
         }
-        self._layout = layout = Layout(planned, time_major=form.time_major, chunk_tokens=chunk)
-        self._products = products = Products(layout, views, form.target)
+        chunk, rows = (form.row_chunk, 1) if form.row_chunk else (chunk, GROUP_ROWS)
+        layout = Layout(planned, time_major=form.time_major, chunk_tokens=chunk, group_rows=rows)
+        self.layout = layout
+        self.products = products = Products(layout, views, form.target)
         self.totals = totals = Totals(planned.totals, form.target, chunk)
 
         given = layout.of(arrays.weights), layout.carry_in, *map(layout.of, arrays[2:4])
@@ -74,11 +78,14 @@ class Generated:
         self.cost = splitting.Cost.of(form.program, self.kernel, chunk)
 
     def _write(self, worker: Worker) -> None:
-        walk = Walk(worker, self._layout)
-        self._products.pack(worker)
+        self.products.pack(worker)
+        self.write_loop(Walk(worker, self.layout))
+
+    def write_loop(self, walk: Walk) -> None:
+        """All that follows the packing of the weights."""
         self.totals.start(walk)
         with walk.chunks() as chunk:
-            for rate, stages in itertools.groupby(self._layout.plan.stages, lambda s: s.rate):
+            for rate, stages in itertools.groupby(self.layout.plan.stages, lambda s: s.rate):
                 if rate is Rate.STEP:
                     with walk.steps(chunk, self.cost.step_members) as step:
                         self._run(walk, list(stages), step)
@@ -90,4 +97,4 @@ class Generated:
         for stage in stages:
             walk.work(stage.work, tokens)
             for product in stage.products:
-                self._products.multiply(walk, product, tokens)
+                self.products.multiply(walk, product, tokens)

@@ -81,6 +81,17 @@ class Team:
             yield index
 
 
+class Alone(Team):
+    """A team that is known to have one member. Its phases are no code at all."""
+
+    def __init__(self, code: Function) -> None:
+        self._code, self.member, self._most = code, code.integer(0), 1
+
+    @contextlib.contextmanager
+    def at_most(self, members: int) -> Iterator[None]:
+        yield
+
+
 def _define_next_part(module: Any) -> None:
     """Marks a part as done, and claims another. If none is left, waits, and returns −1."""
     code = Function(module, "next_part", INT64, [POINTER, *[INT64] * 4])

@@ -27,9 +27,9 @@ class Position(NamedTuple):
 class Walk:
     """Writes the loops, and finds each token's lines in the tables."""
 
-    def __init__(self, worker: Worker, layout: Layout) -> None:
+    def __init__(self, worker: Worker, layout: Layout, tokens: Tokens | None = None) -> None:
         self.worker, self._layout, self._code = worker, layout, worker.code
-        self._tokens = Tokens(worker, layout)
+        self._tokens = tokens or Tokens(worker, layout)
         scratch = {buffer: worker.own_part(buffer) for buffer in layout.scratch}
         self._tables = {
             table: scratch[buffer] + layout.offsets[table]
