@@ -38,7 +38,7 @@ def with_jaxrnn(function: StepFunction, size: Size) -> Scan:
         cell = jaxrnn.FunctionCell(function.step_fn, function.carry_fn, params, function.frame)
         if function.frame is not None:
             return jaxrnn.scan(cell, inputs, seq_lengths=lengths)
-        starts = jax.vmap(lambda: function.carry_fn(params), axis_size=size.rows)()
+        starts = _starts(function, params, size)
         return jaxrnn.scan(cell, None, length=size.time, initial_carry=starts, seq_lengths=lengths)
 
     return scan
@@ -47,8 +47,8 @@ def with_jaxrnn(function: StepFunction, size: Size) -> Scan:
 def with_lax(function: StepFunction, size: Size) -> Scan:
     """What a user would write. Its masking is the cheapest: NaN would get through to a gradient."""
 
-    def scan_row(params: Any, inputs: Any, length: Array | None) -> Any:
-        step, start = functools.partial(function.plain_step_fn, params), function.carry_fn(params)
+    def scan_row(params: Any, start: Any, inputs: Any, length: Array | None) -> Any:
+        step = functools.partial(function.plain_step_fn, params)
         if length is None:
             return lax.scan(step, start, inputs, length=size.time)
 
@@ -59,7 +59,18 @@ def with_lax(function: StepFunction, size: Size) -> Scan:
 
         return lax.scan(masked, start, (inputs, jnp.arange(size.time) < length))
 
-    return jax.vmap(scan_row, (None, 0, 0), axis_size=size.rows)
+    def scan(params: Any, inputs: Any, lengths: Array | None) -> Any:
+        # Without inputs, rows differ only in their starts. Otherwise `vmap` may share what it can.
+        start, axis = function.carry_fn(params), None
+        if function.frame is None:
+            start, axis = _starts(function, params, size), 0
+        return jax.vmap(scan_row, (None, axis, 0, 0))(params, start, inputs, lengths)
+
+    return scan
+
+
+def _starts(function: StepFunction, params: Any, size: Size) -> Any:
+    return jax.vmap(lambda: function.carry_fn(params), axis_size=size.rows)()
 
 
 def draw(name: str, size: Size) -> tuple[StepFunction, Any]:

@@ -84,7 +84,7 @@ def _run_rows(call: Call, weights: Any, rows: Any, sequences: Any) -> tuple[Carr
     (cell, start, shared), (carry, own), (inputs, masks, flags) = weights, rows, sequences
     settings, live = call.settings, flags.live
     axis = settings.time_axis(live.ndim - 1)
-    if carry is None:
+    if alike := carry is None:
         batch = live.shape[:axis] + live.shape[axis + 1 :]
         carry = jax.tree.map(lambda part: lax.broadcast(part, batch), start)
     dropping = call.drop_states and call.masked
@@ -105,7 +105,15 @@ def _run_rows(call: Call, weights: Any, rows: Any, sequences: Any) -> tuple[Carr
 
     operands = (cell, shared), (carry, own), (inputs, masks, before)
     name = type(cell).__name__
-    (carry, _), outputs = engines.run(settings, name, advance, *operands, live, call.masked)
+    (carry, _), outputs = engines.run(
+        settings,
+        name,
+        advance,
+        *operands,
+        live,
+        call.masked,
+        alike=alike and not jax.tree.leaves(own),
+    )
     return at_end.apply(carry, _merge(shared, own)), outputs
 
 

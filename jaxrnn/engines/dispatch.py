@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrnn.engines import checkpointing, rows
+from jaxrnn.engines import checkpointing, common_carry, rows
 from jaxrnn.engines.choices import ASKED_FOR, EngineChoice
 from jaxrnn.engines.common import Loop, Settings, where
 from jaxrnn.engines.passes import Pass, grouped
@@ -31,10 +31,13 @@ def run(
     frames: Any,
     live: Array,
     masked: bool,
+    *,
+    alike: bool = False,
 ) -> tuple[Any, Any]:
     """Returns the final carry and the outputs, which are zero where a step is not live.
 
     All are pytrees. Unless it is `masked`, `live` is true everywhere and only gives the axes.
+    `alike` says that every row has the same carry.
     """
     if settings.inline:
         return _once(step, weights, carry, frames, live, masked)
@@ -59,7 +62,8 @@ def run(
         tokens = dict(zip(program.frames, frames, strict=True))
         for part, name in (before, None), (loop, cell), (after, None):
             if part.results:
-                run_part = _runner(settings, name, part, [known[n] for n in part.weights], reason)
+                given = [known[one] for one in part.weights]
+                run_part = _runner(settings, name, part, given, reason, alike and not masked)
                 read = [tokens[one] for one in part.frames]
                 stepped, written = run_part(carry if part.carry else [], read, live, masked)
                 carry = stepped if part.carry else carry
@@ -91,11 +95,18 @@ def _parts(program: Program, *, whole: bool) -> Sequence[Program]:
 
 
 def _runner(
-    settings: Settings, cell: str | None, part: Program, weights: list[Array], reason: str
+    settings: Settings,
+    cell: str | None,
+    part: Program,
+    weights: list[Array],
+    reason: str,
+    alike: bool,
 ) -> checkpointing.Run:
     """Binds the primitive, unless only JAX's autodiff can take the part's gradients."""
     program, reason = standalone(part), reason or _needs_autodiff(part)
     implementation = settings.implementation if cell else "xla"
+    common, lacking = common_carry.find(program) if alike else ((), None)
+    reason = reason or str(lacking or "")
 
     def run(carry: Any, frames: Any, live: Array, masked: bool) -> tuple[Any, Any]:
         loop = Loop(
@@ -103,6 +114,8 @@ def _runner(
         )
         x64 = jax.dtypes.canonicalize_dtype(float).itemsize == 8
         op = Pass(cell=cell, loop=loop, insist=implementation == "kernel", x64=x64)
+        if lacking and not masked and live.size != 0:
+            return common_carry.run(loop, common, weights, carry, frames, live)
         results = (op.define if reason else op)(*weights, *carry, *frames, live)
         return list(results[: len(carry)]), list(results[len(carry) :])
 

@@ -60,12 +60,15 @@ def _stays(dot: Node, side: int | None, program: Program) -> bool:
     return np.prod([matrix.shape[axis] for axis in Axes.of(dot, 1 - side).kept]) > 1
 
 
-def _dot(one: Node, left: Array, right: Array) -> Array:
-    left, right = (
-        Axes.of(one, side).arrange(array.astype(np.float32))
-        for side, array in enumerate([left, right])
-    )
-    return (left[:, :, None] * right[:, None]).sum(-1).reshape(one.shape).astype(one.dtype)
+def _dot(one: Node, *operands: Array) -> Array:
+    """Sums along the axis that keeps the larger operand in the order in which it lies."""
+    axes = [Axes.of(one, side) for side in (0, 1)]
+    left, right = (a.arrange(o.astype(np.float32)) for a, o in zip(axes, operands, strict=True))
+    side = int(right.size >= left.size)
+    summed_first = max(axes[side].summed, default=-1) < max(axes[side].kept, default=-1)
+    along = 1 + side if summed_first else 3
+    factors = (jnp.moveaxis(factor, 3, along) for factor in (left[:, :, None], right[:, None]))
+    return jnp.multiply(*factors).sum(along).reshape(one.shape).astype(one.dtype)
 
 
 def _position(extreme: Callable[..., Array], one: Node, values: Array) -> Array:

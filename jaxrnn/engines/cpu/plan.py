@@ -18,13 +18,22 @@ from jaxrnn.graphs.flat import is_elementwise, pieces_of
 from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import Program, Rate
 
+# A matrix this small stays in the first-level cache, where one row reads it as fast as many do.
+SMALL_MATRIX = 4096
+SHORTEST_LOAD = 8  # A sweep reads a lookup's pieces where they lie, if they are at least this long.
+
 
 @dataclasses.dataclass
 class Sweep:
-    """One loop over `width` lanes. It loads all that it needs before it stores anything."""
+    """One loop over `width` lanes. It loads all that it needs before it stores anything.
+
+    Attributes:
+        lookups: The loads that go through offsets: the places of the table and of those.
+    """
 
     width: int
     loads: dict[Node, Place] = dataclasses.field(default_factory=dict)
+    lookups: dict[Node, tuple[Place, ...]] = dataclasses.field(default_factory=dict)
     stores: list[tuple[Node, Place]] = dataclasses.field(default_factory=list)
     reductions: list[tuple[Node, Place]] = dataclasses.field(default_factory=list)
 
@@ -39,6 +48,12 @@ class InMemory(NamedTuple):
     node: Node
     operands: tuple[Place, ...]
     result: Table
+
+
+def is_small(product: Node, rate: Rate) -> bool:
+    """Whether a product is taken token by token, straight from where its operand lies."""
+    fits = product.operands[1].size <= SMALL_MATRIX and product.params["rounding"] == "float32"
+    return fits and rate is Rate.STEP
 
 
 class Stage(NamedTuple):
@@ -98,6 +113,7 @@ class _Planner:
         self._homes = dict(zip(program.inputs, map(Place, self._arrays.inputs), strict=True))
         self._ready = {n: _FIRST_OF_STEP if n in program.carry else _START for n in program.inputs}
         self._copies: dict[Node, tuple[Table, _When]] = {}  # Tables that hold one node, whole.
+        self._lookups: dict[Node, tuple[Place, ...]] = {}
         self._uses: dict[Table, set[_When]] = {}  # The stages that touch each scratch table.
         self._dense: set[Table] = set()  # Those that a product reads or writes.
         self._sweeps: dict[tuple[_When, int], Sweep] = {}
@@ -130,22 +146,32 @@ class _Planner:
             self._homes[one] = place._replace(column=place.column + one.params.get("start", 0))
             return when
         if one.op == "product":
-            table, when = self._copy(one.operands[0])
-            rate = max(self._rates[one], Rate.BEFORE)
-            when = _When(rate, when.stage if when.rate is rate else 0)
-            result = self._result(
-                one, when, [Place(table), *map(self._homes.get, one.operands[1:])]
-            )
-            self._dense |= {table, result}
-            self._copies[one] = result, _When(rate, when.stage + 1)
-            return self._copies[one][1]
+            return self._product(one)
         if one.op == "reduce" and one.size == 1:
             when, self._homes[one] = self._when(one.operands[0]), Place(self._table(1))
             self._sweep(when, one.operands[0].size).reductions.append((one, self._homes[one]))
             self._use(self._homes[one].table, when)
             return when.next_level()
         places, whens = zip(*(self._in_memory(o, words=True) for o in one.operands), strict=True)
+        if one.op == "lookup" and one.size // one.operands[1].size >= SHORTEST_LOAD:
+            self._lookups[one] = places
+            return max(whens)
         self._copies[one] = self._result(one, max(whens), places), max(whens).next_level()
+        return self._copies[one][1]
+
+    def _product(self, one: Node) -> _When:
+        value, rate = one.operands[0], max(self._rates[one], Rate.BEFORE)
+        if not is_small(one, rate):
+            table, when = self._copy(value)
+            place = Place(table)
+        elif value in self._program.carry:  # It is overwritten only in a later stage.
+            place, when = self._homes[value], _FIRST_OF_STEP
+        else:
+            place, when = self._in_memory(value, words=True)
+        when = _When(rate, when.stage if when.rate is rate else 0)
+        result = self._result(one, when, [place, *(self._homes[w] for w in one.operands[1:])])
+        self._dense |= {result, place.table}
+        self._copies[one] = result, _When(rate, when.stage + 1)
         return self._copies[one][1]
 
     def _when(self, one: Node) -> _When:
@@ -212,6 +238,11 @@ class _Planner:
             while pending:
                 one = pending.pop()
                 if one.op == "constant" or computed.get(one) == when:
+                    continue
+                if one in self._lookups:
+                    sweep.lookups[one] = self._lookups[one]
+                    for place in sweep.lookups[one]:
+                        self._use(place.table, when)
                     continue
                 if one not in homes and one not in computed:
                     computed[one] = when

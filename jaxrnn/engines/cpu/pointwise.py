@@ -1,5 +1,6 @@
 """The work on one token: a sweep of elementwise math, a lookup, a reduction, a copy, or zeros."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -41,27 +42,39 @@ def zero(destination: Pointer, width: int) -> None:
 def _sweep(code: Function, sweep: Sweep, address: Address) -> None:
     places = [*sweep.loads.values(), *(place for _, place in sweep.stores + sweep.reductions)]
     addresses = {place: address(place) for place in places}
-    reductions = [_Reduction(code, one.params["how"], sweep.width) for one, _ in sweep.reductions]
-    for column, lanes in _vectors(code, sweep.width):
-        values: dict[Node, Vector] = {}
-        for one in ordered(sweep.results, sweep.loads):
-            if one in sweep.loads:
-                start = addresses[sweep.loads[one]]
-                found = (
-                    start.broadcast(lanes)
-                    if one.op == "splat"
-                    else (start + column).load_vector(lanes)
-                )
-                values[one] = found.differs(0) if one.dtype == bool and not found.boolean else found
-            else:
-                values[one] = _compute(code, one, [values[o] for o in one.operands], lanes)
-        # Every load comes before the first store, which may overwrite the carry.
-        for one, place in sweep.stores:
-            (addresses[place] + column).store(values[one])
-        for (one, _), reduction in zip(sweep.reductions, reductions, strict=True):
-            reduction.add(values[one.operands[0]])
+    # It goes in stretches, within which each lookup reads one piece.
+    stretch = math.gcd(sweep.width, *map(_piece_length, sweep.lookups))
+    reductions = [_Reduction(code, one.params["how"], stretch) for one, _ in sweep.reductions]
+    whole = contextlib.nullcontext(0)
+    with whole if stretch == sweep.width else code.range(0, sweep.width, stretch) as first:
+        # Where each load begins, and whether it reads one value for all lanes.
+        sources = {
+            one: (addresses[place] + (0 if one.op == "splat" else first), one.op == "splat")
+            for one, place in sweep.loads.items()
+        }
+        for one, operands in sweep.lookups.items():
+            length, stride = _piece_length(one), one.params["stride"]
+            piece = _piece(one, first // length, *map(address, operands))
+            sources[one] = piece + first % length * stride, not stride
+        for column, lanes in _vectors(code, stretch):
+            values: dict[Node, Vector] = {}
+            for one in ordered(sweep.results, sources):
+                if one in sources:
+                    values[one] = _load(one, *sources[one], column, lanes)
+                else:
+                    values[one] = _compute(code, one, [values[o] for o in one.operands], lanes)
+            # Every load comes before the first store, which may overwrite the carry.
+            for one, place in sweep.stores:
+                (addresses[place] + first + column).store(values[one])
+            for (one, _), reduction in zip(sweep.reductions, reductions, strict=True):
+                reduction.add(values[one.operands[0]])
     for (_, place), reduction in zip(sweep.reductions, reductions, strict=True):
         addresses[place].store(reduction.result())
+
+
+def _load(one: Node, start: Pointer, repeats: bool, column: Index, lanes: int) -> Vector:
+    found = start.broadcast(lanes) if repeats else (start + column).load_vector(lanes)
+    return found.differs(0) if one.dtype == bool and not found.boolean else found
 
 
 def _compute(code: Function, one: Node, operands: list[Vector], lanes: int) -> Vector:
@@ -117,16 +130,24 @@ def _reduce(one: Node, result: Pointer, source: Pointer) -> None:
 
 
 def _lookup(one: Node, result: Pointer, table: Pointer, offsets: Pointer) -> None:
-    """The only place where a value leads to an address. It clamps, whatever the graph has done."""
-    code, (size, count) = result.code, (operand.size for operand in one.operands)
-    length, stride = one.size // count, one.params["stride"]
-    with code.range(0, count) as index:
-        offset = (offsets.to(INT32) + index).load().at_most(size - (length if stride else 1))
-        source = table + code.choose(offset < 0, 0, offset)
-        if stride:
-            copy(source, result + index * length, length)
+    length = _piece_length(one)
+    with result.code.range(0, one.size // length) as index:
+        piece = _piece(one, index, table, offsets)
+        if one.params["stride"]:
+            copy(piece, result + index * length, length)
         else:
-            _fill(result + index * length, length, source.broadcast)
+            _fill(result + index * length, length, piece.broadcast)
+
+
+def _piece(lookup: Node, index: Index, table: Pointer, offsets: Pointer) -> Pointer:
+    """The only place where a value leads to an address. It clamps, whatever the graph has done."""
+    last = lookup.operands[0].size - (_piece_length(lookup) if lookup.params["stride"] else 1)
+    offset = (offsets.to(INT32) + index).load().at_most(last)
+    return table + table.code.choose(offset < 0, 0, offset)
+
+
+def _piece_length(lookup: Node) -> int:
+    return lookup.size // lookup.operands[1].size
 
 
 def _fill(destination: Pointer, width: int, values: Callable[[int], Vector]) -> None:

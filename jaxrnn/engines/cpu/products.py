@@ -7,8 +7,8 @@ from jaxrnn.engines.cpu import packing, tiles
 from jaxrnn.engines.cpu.handler import Buffer, Worker
 from jaxrnn.engines.cpu.layout import Layout
 from jaxrnn.engines.cpu.packing import Format
-from jaxrnn.engines.cpu.plan import InMemory
-from jaxrnn.engines.cpu.tables import Table
+from jaxrnn.engines.cpu.plan import InMemory, is_small
+from jaxrnn.engines.cpu.tables import Place, Table
 from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.tiles import Matrix, count_panels
 from jaxrnn.engines.cpu.tokens import Span
@@ -33,10 +33,11 @@ class _Weight(NamedTuple):
     form: Format
     depth: int
     width: int
+    small: bool
 
     @property
     def can_stay_in_place(self) -> bool:
-        return not (self.view.transposed or self.form.rounds or self.width < PANEL)
+        return not (self.small or self.view.transposed or self.form.rounds or self.width < PANEL)
 
 
 class Products:
@@ -53,11 +54,11 @@ class Products:
         self._layout = layout
         self._weights: dict[Table, _Weight] = {}  # By the table of each product's result.
         self._packed: dict[_Weight, Buffer] = {}
-        for product, (_, matrix, *bias), result in (
-            p for s in layout.plan.stages for p in s.products
-        ):
+        planned = [(s.rate, product) for s in layout.plan.stages for product in s.products]
+        for rate, (product, (_, matrix, *bias), result) in planned:
             form, view = Format.of(product.params["rounding"], target), views[matrix.table]
-            weight = _Weight(matrix.table, view, form, *product.operands[1].shape)
+            depth, width = product.operands[1].shape
+            weight = _Weight(matrix.table, view, form, depth, width, is_small(product, rate))
             self._weights[result], panels = weight, count_panels(weight.width)
             layout.buffers[matrix.table] = Buffer((view.size,))
             layout.buffers.update({place.table: Buffer((panels * PANEL,)) for place in bias})
@@ -94,14 +95,19 @@ class Products:
             product.operands,
         )
         code, form, depth, width = worker.code, weight.form, weight.depth, weight.width
-        out = walk.matrix(product.result, PANEL, tokens.first)
         start = Matrix(walk.start_of(bias[0].table), 0, PANEL) if bias else tiles.zeros(code)
         right, panels = self._as_packed(worker, weight), code.integer(count_panels(width))
+        if weight.small:
+            with walk.each(tokens) as address:
+                rows = address(Place(product.result)), start, address(operand), right
+                tiles.multiply_row(worker.target, *rows, depth, count_panels(width))
+            return
         in_place = weight.can_stay_in_place and worker.sizes.packs.equals(0)
         if in_place is not False:
             right = self._in_place(worker, weight, PANEL).if_(in_place, right)
             panels = code.choose(in_place, width // PANEL, panels)
 
+        out = walk.matrix(product.result, PANEL, tokens.first)
         # Every other call goes from right to left, and so begins with what is still in cache.
         mirror = code.count_passes() % 2 > 0
         with worker.team.phase(panels) as part:

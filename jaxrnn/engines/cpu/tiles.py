@@ -1,6 +1,6 @@
 """The matrix product, `out = start + left @ right`, in tiles that fit the registers.
 
-This one routine does every product of every kernel. Sizes and strides are arguments, so it is
+This one routine does every product but the smallest. Sizes and strides are arguments, so it is
 compiled once per process. Each sum runs in order of depth whatever the tiling, so a row's result
 does not depend on the rows beside it.
 
@@ -8,12 +8,13 @@ In the *paired* form of the routine, each float of `left` and `right` holds two 
 neighbours in depth, and the depth counts pairs.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from jaxrnn.engines.cpu import compiler
-from jaxrnn.engines.cpu.code import ENTRY, Function
+from jaxrnn.engines.cpu.code import ENTRY, Function, Variable
 from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.values import INT64, POINTER, VOID, Index, Int, Pointer, Value, Vector
 
@@ -106,6 +107,47 @@ def routine(target: Target, paired: bool) -> Any:
         done.value += BLOCK_DEPTH
     code.finish()
     return code.module
+
+
+def multiply_row(
+    target: Target,
+    out: Pointer,
+    start: Matrix,
+    left: Pointer,
+    right: Matrix,
+    depth: int,
+    panels: int,
+) -> None:
+    """Emits, in place, the product of one row with a small matrix.
+
+    The step waits for it. So where it has too few panels to keep the processor busy, each is summed
+    in several *strands*, which take turns along the depth.
+    """
+    code, widest = out.code, target.tile_panels[0]
+    groups = -(-panels // widest)
+    for first, stop in itertools.pairwise(panels * group // groups for group in range(groups + 1)):
+        strands = min(depth, -(-widest // (stop - first)))
+        sums = [
+            {panel: code.variable(code.splat(0, PANEL)) for panel in range(first, stop)}
+            for _ in range(strands)
+        ]
+
+        def add(k: Index, strand: dict[int, Variable]) -> None:
+            value = (left + k).broadcast(PANEL)
+            for panel, total in strand.items():
+                total.value += value * right.at(k, panel).load_vector(PANEL)
+
+        whole = depth - depth % strands
+        with code.range(0, whole, strands) as k:
+            for offset, strand in enumerate(sums):
+                add(k + offset, strand)
+        for k, strand in zip(range(whole, depth), sums, strict=False):
+            add(k, strand)
+        for panel in range(first, stop):
+            terms = [start.at(0, panel).load_vector(PANEL), *(s[panel].value for s in sums)]
+            while len(terms) > 1:
+                terms = [*terms[2:], terms[0] + terms[1]]
+            (out + panel * PANEL).store(terms[0])
 
 
 def _block(

@@ -53,7 +53,11 @@ def _split_exp(x: Vector, *, shift: int = 0) -> tuple[Vector, Vector]:
     rounded = x * (1 / _LN2) + rounder
     n = rounded - rounder
     r = x - n * _LN2_HIGH - n * (_LN2 - _LN2_HIGH)
-    return rounded.on_bits("shl", _MANTISSA_BITS), r * r * _polynomial(r, _EXP) + r
+    # A step waits for this, so the terms are joined in a tree (Estrin's scheme), not in a chain.
+    square, (a, b, c, d, e) = r * r, _EXP
+    high = square * e + (r * d + c)
+    q = square * (square * high + (r * b + a)) + r
+    return rounded.on_bits("shl", _MANTISSA_BITS), q
 
 
 def exp(x: Vector) -> Vector:

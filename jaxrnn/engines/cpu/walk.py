@@ -63,12 +63,16 @@ class Walk:
     def work(self, work: Sequence[Sweep | InMemory], tokens: Span) -> None:
         """Does a stage's work on each of some tokens."""
         if work:
-            with self.worker.team.range(tokens.size) as index:
-                position = Position(
-                    *self._tokens[tokens.first + index], index, tokens.first + index
-                )
+            with self.each(tokens) as address:
                 for each in work:
-                    pointwise.run(self._code, each, functools.partial(self._address, position))
+                    pointwise.run(self._code, each, address)
+
+    @contextlib.contextmanager
+    def each(self, tokens: Span) -> Iterator[pointwise.Address]:
+        """Loops over some tokens."""
+        with self.worker.team.range(tokens.size) as index:
+            position = Position(*self._tokens[tokens.first + index], index, tokens.first + index)
+            yield functools.partial(self._address, position)
 
     def start_of(self, table: Table) -> Pointer:
         return self._tables[table]
