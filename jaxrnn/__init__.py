@@ -4,7 +4,7 @@ from jaxrnn import exporting, interop, ops, ragged
 from jaxrnn.cells import Cell, ElmanCell, FunctionCell, GRUCell, LSTMCarry, LSTMCell, Product
 from jaxrnn.engines import EngineChoice, which_engines
 from jaxrnn.gradcheck import GradientReport, check_gradients
-from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack
+from jaxrnn.layers import Bidirectional, Layer, Residual, Reversed, Stack
 from jaxrnn.pytree import option
 from jaxrnn.regularization import add_decay, l2_penalty
 from jaxrnn.sequence import initialize_carry, scan, step
@@ -23,6 +23,7 @@ __all__ = [
     "LSTMCell",
     "Layer",
     "Product",
+    "Residual",
     "Reversed",
     "Stack",
     "add_decay",

@@ -9,7 +9,8 @@ from jax import Array
 
 from jaxrnn import arguments
 from jaxrnn.cells import Carry, Cell, FunctionCell, noise
-from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack
+from jaxrnn.layers import Bidirectional, Layer, Residual, Reversed, Stack
+from jaxrnn.merging import merged
 from jaxrnn.resets import Flags
 from jaxrnn.running import Call, Ran, run_cell
 
@@ -47,10 +48,18 @@ def run_layer(
             return run_cell(layer, *starts, inputs, flags, key, call)
         case Reversed():
             return run("layer", layer.layer, inputs, None, turn=True)
+        case Residual():
+            ran = run("layer", layer.layer, inputs, None)
+            doing = f"`{name}` is a `Residual`, which adds its inputs to its outputs"
+            outputs = merged("sum", inputs, ran.outputs, flags.live.ndim, doing)
+            return ran._replace(
+                outputs=_where_live(outputs, flags.live) if call.masked else outputs
+            )
         case Bidirectional():
             forward = run("forward", layer.forward, inputs, 0)
             backward = run("backward", layer.backward, inputs, 1, turn=True)
-            outputs = _joined(name, forward.outputs, backward.outputs, flags.live.ndim)
+            doing = f"`{name}` merges its directions' outputs with `merge={layer.merge!r}`"
+            outputs = merged(layer.merge, forward.outputs, backward.outputs, flags.live.ndim, doing)
             return together([forward, backward], outputs)
         case Stack():
             parts = []
@@ -63,16 +72,11 @@ def run_layer(
             return together(parts, inputs)
 
 
-def _joined(name: str, forward: Any, backward: Any, axes: int) -> Any:
-    rows = [jax.tree.map(lambda a: str(list(a.shape[axes:])), half) for half in (forward, backward)]
-    (ahead, one), (back, other) = map(jax.tree.flatten, (forward, backward))
-    pairs = zip(ahead, back, strict=False)
-    if one != other or any(a.ndim == axes or a.shape[:-1] != b.shape[:-1] for a, b in pairs):
-        raise ValueError(
-            f"`{name}` joins its directions' outputs along their last axis, so they must have one, "
-            f"and agree in all else. A step of them gives the shapes {rows[0]} and {rows[1]}."
-        )
-    return jax.tree.map(lambda *halves: jnp.concatenate(halves, axis=-1), forward, backward)
+def _where_live(outputs: Any, live: Array) -> Any:
+    def select(array: Array) -> Array:
+        return jnp.where(jnp.expand_dims(live, range(live.ndim, array.ndim)), array, 0)
+
+    return jax.tree.map(select, outputs)
 
 
 def _dropped(inputs: Any, rate: float, key: Array, frames: tuple[int, ...], call: Call) -> Any:

@@ -1,5 +1,7 @@
 """Lets `jax.export` serialise a function that takes or returns our layers and named tuples."""
 
+import dataclasses
+import functools
 import json
 from typing import Any
 
@@ -14,7 +16,7 @@ _NAMED_TUPLES = (
 )
 _LAYERS = (
     *(cells.ElmanCell, cells.GRUCell, cells.LSTMCell),
-    *(layers.Bidirectional, layers.Reversed, layers.Stack),
+    *(layers.Bidirectional, layers.Residual, layers.Reversed, layers.Stack),
 )
 
 
@@ -28,7 +30,7 @@ def register() -> None:
             kind,
             serialized_name=f"jaxrnn.{kind.__name__}",
             serialize_auxdata=_write_options,
-            deserialize_auxdata=_read_options,
+            deserialize_auxdata=functools.partial(_read_options, kind),
         )
 
 
@@ -45,6 +47,9 @@ def _write_options(options: tuple[Any, ...]) -> bytes:
     return json.dumps(options, default=by_name).encode()
 
 
-def _read_options(data: bytes) -> tuple[Any, ...]:
+def _read_options(kind: type, data: bytes) -> tuple[Any, ...]:
+    """Options that are newer than the data get their defaults."""
     options = json.loads(data, object_hook=lambda named: FunctionName(named["function"]).resolve())
+    defaults = [field.default for field in dataclasses.fields(kind) if field.metadata.get("static")]
+    options += defaults[len(options) :]
     return tuple(tuple(option) if isinstance(option, list) else option for option in options)

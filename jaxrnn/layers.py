@@ -7,11 +7,12 @@ from typing import Any
 from jaxrnn import checks
 from jaxrnn.cells import Cell, FunctionCell
 from jaxrnn.cells.noise import noise_options
+from jaxrnn.merging import Merge
 from jaxrnn.pytree import Pytree, option
 
 
-class Reversed(Pytree):
-    """Reads each sequence from its end. Outputs stay in input order; the carry is `layer`'s."""
+class _Wrapper(Pytree):
+    """Has the widths and the carry of the one layer that it holds."""
 
     layer: "Layer"
 
@@ -35,15 +36,44 @@ class Reversed(Pytree):
         check_layer("layer", self.layer)
 
 
-class Bidirectional(Pytree):
-    """Runs `forward` from the start and `backward` from the end, and joins their outputs.
+class Reversed(_Wrapper):
+    """Reads each sequence from its end. Outputs stay in input order; the carry is `layer`'s."""
 
-    The forward half of the outputs comes first, and the carry is `(forward, backward)`. Pass an
-    ordinary layer as `backward`: it is reversed here.
+
+class Residual(_Wrapper):
+    """Adds `layer`'s input to its output at each live step. The carry is `layer`'s.
+
+    Examples:
+        >>> import jaxrnn
+        >>> running_sum = jaxrnn.ElmanCell([[1.0]], [[1.0]], activation_fn=lambda a: a)
+        >>> jaxrnn.scan(Residual(running_sum), [[1.0], [2.0], [3.0]], seq_lengths=2)[1].tolist()
+        [[2.0], [5.0], [0.0]]
+    """
+
+    def check(self) -> None:
+        """Raises unless this is a well-formed layer."""
+        super().check()
+        if _disagree(self.in_features, _known_width(self.layer)):
+            raise ValueError(
+                "`Residual` adds a layer's input to its output, so their widths must agree, but "
+                f"`layer` takes {self.in_features} features and outputs {self.out_features}. "
+                "Project the inputs first; a `Bidirectional` keeps its width with `merge='sum'`."
+            )
+
+
+class Bidirectional(Pytree):
+    """Runs `forward` from the start and `backward` from the end, and merges their outputs.
+
+    The carry is `(forward, backward)`. Pass an ordinary layer as `backward`: it is reversed here.
+
+    Attributes:
+        merge: "concat" joins the features, forward half first. "sum", "mean" and "mul" act value
+            by value, on outputs of one width.
     """
 
     forward: "Layer"
     backward: "Layer"
+    merge: Merge = option(default="concat", kw_only=False)
 
     def __post_init__(self) -> None:
         self.check()
@@ -55,7 +85,7 @@ class Bidirectional(Pytree):
     @property
     def out_features(self) -> int | None:
         forward, backward = self.forward.out_features, self.backward.out_features
-        return forward and backward and forward + backward
+        return forward and backward and (forward + backward if self.merge == "concat" else forward)
 
     @property
     def carry_features(self) -> Any:
@@ -69,6 +99,12 @@ class Bidirectional(Pytree):
             raise ValueError(
                 "`forward` and `backward` read the same inputs, so they must take the same number "
                 f"of features, got {self.forward.in_features} and {self.backward.in_features}."
+            )
+        widths = _known_width(self.forward), _known_width(self.backward)
+        if checks.one_of(Merge, "merge", self.merge) != "concat" and _disagree(*widths):
+            raise ValueError(
+                f"The directions cannot be merged with `merge={self.merge!r}`, which needs outputs "
+                f"of one width, got {widths[0]} and {widths[1]}. Only 'concat' takes any two."
             )
 
 
@@ -112,16 +148,15 @@ class Stack(Pytree):
         for index, layer in enumerate(self.layers):
             check_layer(f"layers[{index}]", layer)
         for index, (below, above) in enumerate(pairwise(self.layers), start=1):
-            # A step function is not traced for this. Its outputs are checked when it has been.
-            if not has_function(below) and _disagree(above.in_features, below.out_features):
+            if _disagree(above.in_features, _known_width(below)):
                 raise ValueError(
                     f"`layers[{index}]` must take the {below.out_features} features that "
                     f"`layers[{index - 1}]` outputs, but it takes {above.in_features}. A "
-                    "bidirectional layer outputs the features of both its directions."
+                    "bidirectional layer outputs the features of both its directions, by default."
                 )
 
 
-Layer = Cell | FunctionCell | Reversed | Bidirectional | Stack
+Layer = Cell | FunctionCell | Reversed | Residual | Bidirectional | Stack
 """What `scan` and `step` run."""
 
 
@@ -145,7 +180,8 @@ def check_layer_type(name: str, layer: Any) -> None:
     else:
         fix = "Make a cell with, say, `jaxrnn.GRUCell.init(key, in_features, hidden_features)`."
     raise TypeError(
-        f"`{name}` must be a jaxrnn cell, `Reversed`, `Bidirectional` or `Stack`, got {got}. {fix}"
+        f"`{name}` must be a jaxrnn cell, `Reversed`, `Residual`, `Bidirectional` or `Stack`, got "
+        f"{got}. {fix}"
     )
 
 
@@ -154,7 +190,7 @@ def parts_of(layer: Layer) -> Sequence[Layer]:
     match layer:
         case Cell() | FunctionCell():
             return ()
-        case Reversed():
+        case Reversed() | Residual():
             return (layer.layer,)
         case Bidirectional():
             return layer.forward, layer.backward
@@ -190,8 +226,13 @@ def reads_backward(layer: Layer, reverse: bool = False) -> bool:
         case Bidirectional():
             directions = (layer.forward, reverse), (layer.backward, not reverse)
             return any(reads_backward(*direction) for direction in directions)
-        case Stack():
-            return any(reads_backward(inner, reverse) for inner in layer.layers)
+        case Residual() | Stack():
+            return any(reads_backward(inner, reverse) for inner in parts_of(layer))
+
+
+def _known_width(layer: Layer) -> int | None:
+    """A step function is not traced for this. Its outputs are checked when it has been."""
+    return None if has_function(layer) else layer.out_features
 
 
 def _disagree(one: int | None, other: int | None) -> bool:

@@ -14,7 +14,7 @@ from jaxrnn.cells import Carry, Cell, FunctionCell
 from jaxrnn.cells.function import inside_step_fn
 from jaxrnn.composing import run_layer
 from jaxrnn.engines import Implementation, Settings, sharding
-from jaxrnn.layers import Layer, Reversed, parts_of, reads_backward
+from jaxrnn.layers import Layer, Residual, Reversed, parts_of, reads_backward
 from jaxrnn.plain import plain
 from jaxrnn.resets import Flags
 from jaxrnn.running import Call, Ran, start_of
@@ -48,7 +48,7 @@ def scan(
     result or a gradient.
 
     Args:
-        layer: A cell, `Reversed`, `Bidirectional` or `Stack`.
+        layer: A cell, `Reversed`, `Residual`, `Bidirectional` or `Stack`.
         inputs: Sequences, with any number of batch axes: floats `[*batch, time, features]`, or
             for a `FunctionCell`, its `frame` with `[*batch, time]` before each array's axes.
         length: The number of steps if there are no inputs. The batch axes are then the carry's.
@@ -143,7 +143,7 @@ def step(
     Inside a `FunctionCell`'s step function it becomes a part of that, and so of its kernel.
 
     Args:
-        layer: A cell or `Stack` in which nothing reads backward.
+        layer: A cell, `Residual` or `Stack` in which nothing reads backward.
         carry: The carry from the last step, or `None` for the layer's start.
         inputs: One frame per row.
         mask: True for the rows to advance.
@@ -190,7 +190,7 @@ def initialize_carry(layer: Layer, frame: PyTree[ArrayLike] = None) -> Carry:
         if isinstance(layer, Cell | FunctionCell):
             return start_of(layer, frame)
         parts = tuple(map(start, parts_of(layer)))
-        return parts[0] if isinstance(layer, Reversed) else parts
+        return parts[0] if isinstance(layer, Reversed | Residual) else parts
 
     if batch is None:
         return start(layer)

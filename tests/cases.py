@@ -79,10 +79,16 @@ def draw_layer(rng, form, features, hidden, biases, **options):
     parts = []
     for inner in forms:
         width = parts[-1][3] if parts and name == "stack" else features
-        parts.append(draw_layer(rng, inner, width, hidden + len(parts), biases, **options))
+        units = hidden if name in ("sum", "mean", "mul") else hidden + len(parts)
+        units = features if name == "residual" else units
+        parts.append(draw_layer(rng, inner, width, units, biases, **options))
     layers, weights, carries, widths = zip(*parts, strict=True)
     if name == "reversed":
         return jaxrnn.Reversed(*layers), weights, carries[0], widths[0]
+    if name == "residual":
+        return jaxrnn.Residual(*layers), weights, carries[0], widths[0]
+    if name in ("sum", "mean", "mul"):
+        return jaxrnn.Bidirectional(*layers, merge=name), weights, carries, widths[0]
     if name == "bidirectional":
         return jaxrnn.Bidirectional(*layers), weights, carries, sum(widths)
     return jaxrnn.Stack(layers), weights, carries, widths[-1]

@@ -5,6 +5,13 @@ It shares no code with jaxrnn or JAX. Layers are plain dicts, and Autograd diffe
 
 import autograd.numpy as np
 
+MERGES = {
+    "bidirectional": lambda a, b: np.concatenate([a, b]),
+    "sum": lambda a, b: a + b,
+    "mean": lambda a, b: a / 2 + b / 2,
+    "mul": lambda a, b: a * b,
+}
+
 
 def sigmoid(a):
     return 1 / (1 + np.exp(-a))
@@ -52,7 +59,7 @@ def noisy_step(kind, weights, carry, x, t, keep=1, zoned=None, step=cell_step, *
 
 
 def scan_row(form, weights, carry, inputs, live, reset, *, reverse, drop_states, **functions):
-    """`form` is a cell's kind, or ("reversed" | "bidirectional" | "stack", *inner forms)."""
+    """`form` is a cell's kind, or (a layer's kind or a `merge`, *inner forms)."""
 
     def inner(index, carry, inputs, turn=False):
         options = {"reverse": reverse != turn, "drop_states": drop_states, **functions}
@@ -61,12 +68,15 @@ def scan_row(form, weights, carry, inputs, live, reset, *, reverse, drop_states,
     match form:
         case ("reversed", _):
             return inner(0, carry, inputs, turn=True)
-        case ("bidirectional", _, _):
+        case ("residual", _):
+            carry, outputs = inner(0, carry, inputs)
+            return carry, [y + inputs[t] if live[t] else y for t, y in enumerate(outputs)]
+        case (merge, _, _) if merge in MERGES:
             (first, ahead), (last, back) = (
                 inner(0, carry[0], inputs),
                 inner(1, carry[1], inputs, True),
             )
-            return (first, last), [np.concatenate(pair) for pair in zip(ahead, back, strict=True)]
+            return (first, last), [MERGES[merge](*pair) for pair in zip(ahead, back, strict=True)]
         case ("stack", *forms):
             carries = []
             for index in range(len(forms)):

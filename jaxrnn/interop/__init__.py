@@ -6,7 +6,7 @@ needs it.
 ```text
 torch_import, torch_export            PyTorch
 keras                                 Keras
-flax, flax_cells                      Flax's wrappers; its cells
+flax, flax_cells, flax_merges         Flax's wrappers; its cells; its `merge_fn`
 onnx_graph, onnx_nodes, onnx_export   ONNX: finding nodes; a node and its layer; writing a model
 onnx_values, onnx_folding             a graph's values; computing those that are stored
 onnx_states, onnx_loops               what must not be lost: initial states; other recurrences

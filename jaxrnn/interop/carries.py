@@ -84,7 +84,7 @@ def _join(layer: Layer, states: list[np.ndarray]) -> Carry:
 
 def _checked(name: str, layer: Layer, carry: Carry) -> Carry:
     first = next(iter(jax.tree.leaves(carry)), 0.0)
-    return arguments.as_carry(name, carry, layer.carry_features, np.shape(first)[:-1])
+    return arguments.as_carry(name, carry, layer, np.shape(first)[:-1])
 
 
 def _refuse_our_order(name: str, state: Any) -> None:

@@ -10,8 +10,10 @@ import numpy as np
 from jaxrnn import checks
 from jaxrnn.interop import layouts
 from jaxrnn.interop.flax_cells import KINDS, read_cell, write_cell
+from jaxrnn.interop.flax_merges import merge_of
 from jaxrnn.interop.foreign import class_name, known_class, package
 from jaxrnn.layers import Bidirectional, Layer, Reversed, check_layer
+from jaxrnn.merging import MERGES
 
 _HALVES = ("forward_rnn", "backward_rnn")
 
@@ -53,11 +55,6 @@ def from_flax(module: Any, variables: Any = None, *, ignore_initial_state: bool 
                 f"{class_name(module)}. jaxrnn's own modules need no converter: take their `layer` "
                 "(NNX) or `layer_from(params)` (Linen)."
             )
-        if module.merge_fn is not api.Bidirectional.merge_fn:
-            raise ValueError(
-                "`Bidirectional` joins its outputs, so it cannot hold a `merge_fn`. Convert "
-                "`forward_rnn` and `backward_rnn`, reverse the second, and merge their outputs."
-            )
         rnns = [getattr(module, half) for half in _HALVES]
         shared = getattr(rnns[0], "cell", rnns[0]) is getattr(rnns[1], "cell", rnns[1])
         stored = [_inside(params, half, None) for half in _HALVES]
@@ -70,7 +67,8 @@ def from_flax(module: Any, variables: Any = None, *, ignore_initial_state: bool 
             stored = [stored[0] or stored[1]] * 2
         # Flax's `Bidirectional` overrides the direction of an `RNN`, but not of another like it.
         first, second = (h.layer if isinstance(h, Reversed) else h for h in map(read, rnns, stored))
-        return Bidirectional(first, Reversed(second) if type(second) is Bidirectional else second)
+        second = Reversed(second) if type(second) is Bidirectional else second
+        return Bidirectional(first, second, merge_of(module.merge_fn, first, second))
 
     return read(module, variables)
 
@@ -110,7 +108,11 @@ def to_flax(
         module, params = write_cell(api, layer, optimized, deterministic)
     elif isinstance(layer, Bidirectional):
         rnns, stored = zip(rnn(layer.forward), rnn(layer.backward), strict=True)
-        module, params = api.Bidirectional(*rnns), dict(zip(_HALVES, stored, strict=True))
+        merging = {} if layer.merge == "concat" else {"merge_fn": MERGES[layer.merge]}
+        module, params = (
+            api.Bidirectional(*rnns, **merging),
+            dict(zip(_HALVES, stored, strict=True)),
+        )
     elif isinstance(layer, Reversed):
         module, params = rnn(layer.layer, reverse=True, keep_order=True)
     else:

@@ -16,6 +16,7 @@ from jaxrnn.interop.activations import formula_of, function_of
 from jaxrnn.interop.foreign import check_no_hooks, class_name, known_class, package, to_numpy
 from jaxrnn.interop.layouts import CELLS, KERAS, Arrays, Kind
 from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack, check_layer
+from jaxrnn.merging import Merge
 
 _CLASSES: dict[Kind, str] = {"LSTM": "LSTM", "GRU": "GRU", "RNN": "SimpleRNN"}
 _CELL_KINDS: dict[str, Kind] = {f"{name}Cell": kind for kind, name in _CLASSES.items()}
@@ -26,6 +27,7 @@ _METHODS = (  # Those that decide what is computed.
 )
 _FUNCTIONS = {"activation_fn": "activation", "gate_fn": "recurrent_activation"}
 _OPTIONS = ("reset_after", "recurrent_dropout")  # Named alike on both sides.
+_MERGE_MODES: dict[Merge, str] = {"concat": "concat", "sum": "sum", "mean": "ave", "mul": "mul"}
 
 _AS_IN_JAX = (
     *("celu", "elu", "hard_sigmoid", "hard_silu", "hard_tanh", "log_sigmoid", "mish", "relu"),
@@ -70,17 +72,18 @@ def from_keras(layer: Any, *, deterministic: bool = False) -> Layer:
     if name == "StackedRNNCells":
         return layouts.stacked([from_keras(c, deterministic=deterministic) for c in layer.cells])
     if name == "Bidirectional":
-        if layer.merge_mode != "concat":
+        merges: list[Merge] = [m for m, mode in _MERGE_MODES.items() if mode == layer.merge_mode]
+        if not merges:
             raise ValueError(
-                f"`Bidirectional` joins its outputs, so it cannot hold "
+                f"`Bidirectional` has one output, so it cannot hold "
                 f"`merge_mode={layer.merge_mode!r}`. Convert `forward_layer` and `backward_layer`, "
                 "and merge their outputs yourself."
             )
         halves = layer.forward_layer, layer.backward_layer
         first, second = (from_keras(half, deterministic=deterministic) for half in halves)
         if isinstance(first, Reversed):  # Then Keras has both halves in reading order.
-            return Reversed(Bidirectional(first.layer, second))
-        return Bidirectional(first, second.layer)  # pyright: ignore[reportAttributeAccessIssue]
+            return Reversed(Bidirectional(first.layer, second, merges[0]))
+        return Bidirectional(first, second.layer, merges[0])  # pyright: ignore[reportAttributeAccessIssue]
     raise TypeError(
         f"`{layer.name}` is a {class_name(layer)}, not one of Keras's recurrent layers. Pick those "
         "out of a model with `model.get_layer(name)`."
@@ -196,7 +199,9 @@ def _write_level(keras: Any, level: Layer, deterministic: bool, options: dict[st
         first, weights = _write_cell(keras, inner.forward, backwards, deterministic, shared)
         second, more = _write_cell(keras, inner.backward, not backwards, deterministic, shared)
         own = {"name": options.get("name"), "dtype": options["dtype"]}
-        made = keras.layers.Bidirectional(first, backward_layer=second, **own)
+        made = keras.layers.Bidirectional(
+            first, _MERGE_MODES[inner.merge], backward_layer=second, **own
+        )
         weights += more
     else:
         made, weights = _write_cell(keras, inner, backwards, deterministic, options)

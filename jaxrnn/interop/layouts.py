@@ -83,7 +83,7 @@ def check_shape(name: str, array: np.ndarray | None, expected: tuple[int, ...]) 
 
 def exported_dtype(layer: Layer) -> np.dtype:
     """At least float32: every framework runs it, and adding two 16-bit biases would round."""
-    wide = any(weight.dtype == jnp.float64 for weight in jax.tree.leaves(layer))
+    wide = any(getattr(leaf, "dtype", None) == jnp.float64 for leaf in jax.tree.leaves(layer))
     return np.dtype(np.float64 if wide else np.float32)
 
 

@@ -10,10 +10,11 @@ from jaxrnn.cells import Carry, LSTMCarry
 from jaxrnn.interop import layouts
 from jaxrnn.interop.foreign import package
 from jaxrnn.interop.onnx_nodes import INPUTS, Node, both_ways, write_node
-from jaxrnn.layers import Bidirectional, Layer, Reversed, Stack, check_layer
+from jaxrnn.layers import Bidirectional, Layer, Residual, Reversed, Stack, check_layer, parts_of
 
 # The last opset that changed more in these operators than their types, and its IR version.
 _OPSET, _IR_VERSION = 14, 7
+_MERGES = {"sum": "Add", "mean": "Mean", "mul": "Mul"}
 
 
 @checks.switches
@@ -99,21 +100,38 @@ class _Graph:
         match layer:
             case Reversed():
                 return self.layer(layer.layer, inputs, states, not reverse)
+            case Residual():
+                outputs = self.layer(layer.layer, inputs, states, reverse)
+                return self.where_live(self.add("Add", inputs, outputs))
             case Stack():
                 for inner, own in zip(layer.layers, states, strict=True):
                     inputs = self.layer(inner, inputs, own, reverse)
                 return inputs
             case Bidirectional():
                 halves = layer.forward, layer.backward
-                nested = any(isinstance(half, Reversed | Bidirectional | Stack) for half in halves)
-                if not (reverse or nested) and (node := both_ways(*map(write_node, halves))):
+                joins = layer.merge == "concat"
+                simple = joins and not reverse and not any(map(parts_of, halves))
+                if simple and (node := both_ways(*map(write_node, halves))):
                     return self.recurrent(node, "bidirectional", inputs, states)
                 forward = self.layer(layer.forward, inputs, states[0], reverse)
                 backward = self.layer(layer.backward, inputs, states[1], not reverse)
-                return self.add("Concat", forward, backward, axis=2)
+                if joins:
+                    return self.add("Concat", forward, backward, axis=2)
+                return self.add(_MERGES[layer.merge], forward, backward)
             case _:
                 direction = "reverse" if reverse else "forward"
                 return self.recurrent(write_node(layer), direction, inputs, [states])
+
+    def where_live(self, sequences: str) -> str:
+        """Zeroes the padding."""
+        if not self.lengths:
+            return sequences
+        steps = self.add("Gather", self.add("Shape", sequences), self.constant(0))
+        times = self.add("Range", self.constant(0), steps, self.constant(1))
+        lengths = self.add("Cast", "sequence_lens", to=self.onnx.TensorProto.INT64)
+        live = self.add("Less", self.add("Unsqueeze", times, self.constant([1])), lengths)
+        live = self.add("Unsqueeze", live, self.constant([2]))
+        return self.add("Where", live, sequences, self.constant(0, self.dtype))
 
     def recurrent(self, node: Node, direction: str, inputs: str, states: Any) -> str:
         """Adds a recurrent node, given the names of the state of each direction."""

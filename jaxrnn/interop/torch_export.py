@@ -56,6 +56,12 @@ def _write_layer(
     both_ways = [isinstance(level, Bidirectional) for level in levels]
     if len(set(both_ways)) > 1:
         raise ValueError("In PyTorch all layers are bidirectional or none is. Convert each alone.")
+    for level in levels:
+        if isinstance(level, Bidirectional) and level.merge != "concat":
+            raise ValueError(
+                f"PyTorch joins the outputs of both directions, so it cannot hold "
+                f"`merge={level.merge!r}`. Convert the layer with 'concat', and merge the halves."
+            )
     cells = [
         c
         for x in levels

@@ -128,7 +128,7 @@ def test_linen_parameters_as_models_hold_them():
 def test_what_cannot_come_in_is_named():
     rnn = nnx.RNN(make(nnx, "GRUCell"))
     with pytest.raises(ValueError, match="`merge_fn`"):
-        interop.from_flax(nnx.Bidirectional(rnn, rnn, merge_fn=jax.numpy.add))
+        interop.from_flax(nnx.Bidirectional(rnn, rnn, merge_fn=jax.numpy.subtract))
     with pytest.raises(TypeError, match="MGUCell"):
         interop.from_flax(linen.RNN(linen.MGUCell(HIDDEN)), {})
     ones = with_variables(linen.RNN(linen.GRUCell(HIDDEN, carry_init=linen.initializers.ones)))

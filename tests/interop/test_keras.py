@@ -189,7 +189,7 @@ def plain(**options):
     ("theirs", "message"),
     [
         (lambda: make("GRU"), "no weights yet"),
-        (lambda: built(layers.Bidirectional(plain(), merge_mode="sum")), "merge_mode='sum'"),
+        (lambda: built(layers.Bidirectional(plain(), merge_mode=None)), "merge_mode=None"),
         (lambda: layers.RNN(Doubled(HIDDEN)), r"overrides `GRUCell\.call`"),
         (lambda: sequential(plain(go_backwards=True), plain()), "go_backwards"),
         (
