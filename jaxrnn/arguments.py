@@ -99,8 +99,8 @@ def _as_one_array(name: str, value: Any) -> Array:
     return checks.as_leaf(name, value, _PAD)
 
 
-def _of_kind(name: str, array: Array, dtype: Any, example: str) -> Array:
-    """Integers of any type become those of the example. Floats stay as wide as they are."""
+def check_kind(name: str, array: checks.Numbers, dtype: Any, example: str) -> None:
+    """Raises unless an array holds the example's kind of number, and its integers fit."""
     kind = checks.kind_of(dtype)
     if array.size and checks.kind_of(array.dtype) != kind:
         raise TypeError(f"`{name}` must be {kind}, as in {example}, got {array.dtype}.")
@@ -110,6 +110,12 @@ def _of_kind(name: str, array: Array, dtype: Any, example: str) -> Array:
             raise ValueError(
                 f"`{name}` holds {stray}, which does not fit the {dtype} of {example}."
             )
+
+
+def _of_kind(name: str, array: Array, dtype: Any, example: str) -> Array:
+    """Integers of any type become those of the example. Floats stay as wide as they are."""
+    check_kind(name, array, dtype, example)
+    kind = checks.kind_of(dtype)
     exact = kind == "integer" or checks.kind_of(array.dtype) != kind
     return array.astype(dtype) if exact and array.dtype != dtype else array
 

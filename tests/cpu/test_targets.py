@@ -86,7 +86,7 @@ def test_rounding_calls_no_library_function(dtype, target):
 
 @pytest.mark.parametrize("target", MULTIPLY_ADD, ids=lambda t: t.name)
 def test_no_tile_spills_its_sums(target):
-    assembly = compiler.assembly(tiles.routine(target, target.has_bfloat16_dot), target)
+    assembly = compiler.assembly(tiles.routine(target, 1 + target.has_bfloat16_dot), target)
     loops = re.findall(r"^(\.?LBB\w+):((?:\n\t.*)*?\s\1)$", assembly, re.MULTILINE)
     tile_loops = [body for _, body in loops if re.search(MULTIPLY_ADD[target], body)]
     assert len(tile_loops) == sum(panels.bit_length() for panels in target.tile_panels)

@@ -13,9 +13,12 @@
     integer_math    and on integers,
     products        the products with the weights,
     totals          and the sums over all tokens
-    tiles, packing  the one matrix product, and the form of its operands
+    tiles, packing  the one matrix product, the form of its operands,
+    dots            and its innermost step
     team            how workers share all that
     handler, job    XLA's call of a kernel, and its threads
+    row             the same loop for one row without XLA, for `jaxrnn.native`,
+    float_mode      which must flush denormal numbers itself
     xla_structs     the C structs at that boundary
     code, values    writing LLVM IR,
     compiler        and loading it as machine code

@@ -49,10 +49,12 @@ class Variable:
 class Function:
     """A function being written. Its parameters are `Int`s and `Pointer`s."""
 
-    def __init__(self, module: Any, name: str, returns: Any, parameters: Sequence[Any]) -> None:
+    def __init__(
+        self, module: Any, name: str, returns: Any, parameters: Sequence[Any], public: bool = False
+    ) -> None:
         self.module = module
         self._function = ir.Function(module, ir.FunctionType(returns, parameters), name)
-        self._function.linkage = "external" if name == ENTRY else "internal"
+        self._function.linkage = "external" if public or name == ENTRY else "internal"
         for attribute in ("noinline", "nounwind"):
             self._function.attributes.add(attribute)
         self._locals: Any = ir.IRBuilder(self._function.append_basic_block("locals"))
@@ -105,7 +107,7 @@ class Function:
         kind = ir.ArrayType(BYTE, len(data))
         variable: Any = ir.GlobalVariable(self.module, kind, self.module.get_unique_name("data"))
         variable.initializer = kind(bytearray(data))
-        variable.global_constant, variable.linkage = True, "private"
+        variable.global_constant, variable.linkage, variable.align = True, "private", 64
         return Pointer(self, self.builder.bitcast(variable, POINTER))
 
     def address_of(self, function: "Function") -> Pointer:

@@ -8,26 +8,40 @@ from jaxrnn.engines.cpu import compiler
 from jaxrnn.engines.cpu.code import ENTRY, Function
 from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.tiles import Matrix
-from jaxrnn.engines.cpu.values import ELEMENTS, FLOAT, INT64, POINTER, VOID, Index, Pointer, Vector
+from jaxrnn.engines.cpu.values import (
+    BYTE,
+    ELEMENTS,
+    FLOAT,
+    INT32,
+    INT64,
+    POINTER,
+    VOID,
+    Index,
+    Pointer,
+    Vector,
+)
 
 
 class Format(NamedTuple):
-    """How tiles take operands: rounded to a dtype, in 32-bit *words* of one value or a pair."""
+    """How tiles take operands: rounded to a dtype, in 32-bit *words* of one value or several.
+
+    Attributes:
+        lift: What is added to a left operand of int8, where the instruction takes it unsigned.
+    """
 
     dtype: str
-    paired: bool
+    per_word: int
+    lift: int = 0
 
     @classmethod
     def of(cls, dtype: str, target: Target) -> "Format":
-        return cls(dtype, dtype == "bfloat16" and target.has_bfloat16_dot)
+        if dtype == "int8":
+            return cls(dtype, 4, 128 if target.has_int8_dot and not target.is_arm else 0)
+        return cls(dtype, 2 if dtype == "bfloat16" and target.has_bfloat16_dot else 1)
 
     @property
     def rounds(self) -> bool:
         return self.dtype != "float32"
-
-    @property
-    def per_word(self) -> int:
-        return 2 if self.paired else 1
 
     def words(self, depth: Any) -> Any:
         return (depth + self.per_word - 1) // self.per_word
@@ -36,10 +50,17 @@ class Format(NamedTuple):
         """The words that packing may write for this depth, which are whole blocks."""
         return -(-self.words(depth) // PANEL) * PANEL
 
-    def encode(self, values: Vector) -> Vector:
+    def encode(self, values: Vector, lift: int = 0) -> Vector:
         """A panel of words, from as many values as they hold."""
-        code, narrowed = values.code, values.narrow(ELEMENTS[self.dtype])
-        if self.paired:
+        code = values.code
+        if self.dtype == "int8":
+            # Adding 1.5 × 2²³ rounds to an integer, and leaves it in the low bits.
+            bits = (values + (1.5 * 2**23 + lift)).raw
+            bits = code.builder.bitcast(bits, ir.VectorType(INT32, values.lanes))
+            narrowed = code.builder.trunc(bits, ir.VectorType(BYTE, values.lanes))
+        else:
+            narrowed = values.narrow(ELEMENTS[self.dtype])
+        if self.per_word > 1:
             return Vector(code, code.builder.bitcast(narrowed, ir.VectorType(FLOAT, PANEL)))
         return Vector.widen(code, narrowed)
 
@@ -51,10 +72,10 @@ def encode_rows(form: Format, out: Matrix, source: Matrix, rows: Index, depth: i
     with code.range(0, rows) as row:
         with code.range(0, whole) as block:
             values = source.at(row, block * lanes).load_vector(lanes)
-            out.at(row, block * PANEL).store(form.encode(values))
+            out.at(row, block * PANEL).store(form.encode(values, form.lift))
         if rest := depth % lanes:
             values = source.at(row, whole * lanes).load_first(rest, lanes)
-            out.at(row, whole * PANEL).store(form.encode(values))
+            out.at(row, whole * PANEL).store(form.encode(values, form.lift))
 
 
 def pack(
@@ -98,7 +119,7 @@ def routine(_: Target, form: Format, transposed: bool) -> Any:
         if transposed:
             words = _transpose([form.encode(line) for line in lines])
         else:
-            words = [form.encode(line) for line in (_pair_up(lines) if form.paired else lines)]
+            words = [form.encode(line) for line in _side_by_side(lines, form.per_word)]
         k, n = (column, row) if transposed else (row, column)
         corner: Pointer = out.at(k // form.per_word, n // PANEL)
         for index, word in enumerate(words):
@@ -111,9 +132,14 @@ def _interleaved(lanes: range) -> list[int]:
     return [lane + offset for lane in lanes for offset in (0, PANEL)]
 
 
-def _pair_up(lines: list[Vector]) -> list[Vector]:
-    pairs = zip(lines[::2], lines[1::2], strict=True)
-    return [one.shuffle(other, _interleaved(range(PANEL))) for one, other in pairs]
+def _side_by_side(lines: list[Vector], count: int) -> list[Vector]:
+    """Makes one line of every `count`, with each column's values next to each other."""
+    if count == 1:
+        return lines
+    half = count // 2
+    lines = _side_by_side(lines, half)
+    lanes = [n * half + i for n in _interleaved(range(PANEL)) for i in range(half)]
+    return [one.shuffle(other, lanes) for one, other in zip(lines[::2], lines[1::2], strict=True)]
 
 
 def _transpose(lines: list[Vector]) -> list[Vector]:

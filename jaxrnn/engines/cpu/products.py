@@ -61,7 +61,7 @@ class Products:
             weight = _Weight(matrix.table, view, form, depth, width, is_small(product, rate))
             self._weights[result], panels = weight, count_panels(weight.width)
             layout.buffers[matrix.table] = Buffer((view.size,))
-            layout.buffers.update({place.table: Buffer((panels * PANEL,)) for place in bias})
+            layout.buffers.update({b.table: Buffer((panels * PANEL,), b.table.dtype) for b in bias})
             # An odd depth spreads the panels over the cache.
             shape = panels, form.room(weight.depth) + 1, PANEL
             self._packed[weight] = Buffer(("packs" if weight.can_stay_in_place else 1, *shape))
@@ -120,7 +120,7 @@ class Products:
             def run(views: Sequence[Matrix], panels: Index) -> None:
                 out, start, right = views
                 sizes = tokens.size, form.words(depth), panels
-                tiles.multiply(worker.target, form.paired, out, start, left, right, *sizes)
+                tiles.multiply(worker.target, form.per_word, out, start, left, right, *sizes)
 
             first, stop = part.of(panels)
             views = [view.from_(0, first) for view in (out, start, right)]

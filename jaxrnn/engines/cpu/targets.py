@@ -34,6 +34,14 @@ class Target(NamedTuple):
     def has_bfloat16_dot(self) -> bool:
         return "avx512bf16" in self.needs
 
+    @property
+    def has_int8_dot(self) -> bool:
+        return not self.needs.isdisjoint({"avx512vnni", "avxvnni", "dotprod"})
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith("aarch64")
+
 
 def _triple(architecture: str) -> str:
     return f"{architecture}-{binding.get_process_triple().partition('-')[2]}"
@@ -47,6 +55,11 @@ AVX512 = Target("AVX-512", _triple("x86_64"), "x86-64-v4", _V4, (8, 4, 4, 4, 4, 
 AVX512_BF16 = AVX512._replace(name="AVX-512 BF16", needs=_V4 | {"avx512bf16"})
 AVX2 = Target("AVX2", _triple("x86_64"), "x86-64-v3", _V3, (4, 2, 1, 1, 1, 1))
 NEON = Target("NEON", _triple("aarch64"), "generic", frozenset(), (4, 2, 1, 1, 1))
+
+# With dot products of bytes, which only int8 weights use.
+AVX512_VNNI = AVX512._replace(name="AVX-512 VNNI", needs=_V4 | {"avx512vnni"})
+AVX2_VNNI = AVX2._replace(name="AVX-VNNI", needs=_V3 | {"avxvnni"})
+NEON_DOT = NEON._replace(name="NEON DotProd", needs=frozenset({"dotprod"}))
 
 
 def runs_here(target: Target) -> bool:

@@ -4,8 +4,8 @@ This one routine does every product but the smallest. Sizes and strides are argu
 compiled once per process. Each sum runs in order of depth whatever the tiling, so a row's result
 does not depend on the rows beside it.
 
-In the *paired* form of the routine, each float of `left` and `right` holds two bfloat16s that are
-neighbours in depth, and the depth counts pairs.
+Each float of `left` and `right` is a *word*, which may hold `per_word` narrower values that are
+neighbours in depth. The depth counts words.
 """
 
 import itertools
@@ -15,8 +15,9 @@ from llvmlite import ir
 
 from jaxrnn.engines.cpu import compiler
 from jaxrnn.engines.cpu.code import ENTRY, Function, Variable
+from jaxrnn.engines.cpu.dots import Dot
 from jaxrnn.engines.cpu.targets import PANEL, Target
-from jaxrnn.engines.cpu.values import INT64, POINTER, VOID, Index, Int, Pointer, Value, Vector
+from jaxrnn.engines.cpu.values import INT64, POINTER, VOID, Index, Int, Pointer
 
 # A block of `left` this deep and this tall is 384 KiB. It stays in the second-level cache while
 # the panels of `right` pass by. Smaller blocks measured up to 3% slower at 512 units.
@@ -67,7 +68,7 @@ def zeros(code: Function) -> Matrix:
 
 def multiply(
     target: Target,
-    paired: bool,
+    per_word: int,
     out: Matrix,
     start: Matrix,
     left: Matrix,
@@ -77,11 +78,11 @@ def multiply(
     panels: Index,
 ) -> None:
     """Emits a call of the routine. `start` may be `out`."""
-    name = compiler.linked(routine, target, paired)
+    name = compiler.linked(routine, target, per_word)
     out.address.code.call(name, VOID, rows, depth, panels, *out, *start, *left, *right)
 
 
-def routine(target: Target, paired: bool) -> Any:
+def routine(target: Target, per_word: int) -> Any:
     """The LLVM module of the routine."""
     parameters = [INT64] * 3 + [POINTER, INT64, INT64] * 4
     code = Function(ir.Module("product"), ENTRY, VOID, parameters)
@@ -95,7 +96,7 @@ def routine(target: Target, paired: bool) -> Any:
             _block(
                 code,
                 target,
-                paired,
+                Dot(target, per_word),
                 out.from_(row, 0),
                 start.if_(k.equals(0), out).from_(row, 0),
                 left.from_(row, k),
@@ -153,7 +154,7 @@ def multiply_row(
 def _block(
     code: Function,
     target: Target,
-    paired: bool,
+    dot: Dot,
     out: Matrix,
     start: Matrix,
     left: Matrix,
@@ -189,14 +190,14 @@ def _block(
             for tile_rows in code.switch(height, heights):
                 spans = [2**n for n in range(target.tile_panels[tile_rows - 1].bit_length())]
                 for tile_panels in code.switch(span.value, spans):
-                    _tile(code, paired, *views, tile_rows, depth, tile_panels)
+                    _tile(code, dot, *views, tile_rows, depth, tile_panels)
             row.value += height
         panel.value += span.value
 
 
 def _tile(
     code: Function,
-    paired: bool,
+    dot: Dot,
     out: Matrix,
     start: Matrix,
     left: Matrix,
@@ -223,26 +224,6 @@ def _tile(
             value = left.at(row, k).broadcast(PANEL)
             for panel in range(panels):
                 total = sums[row, panel]
-                total.value = _multiply_add(paired, total.value, value, weights[panel])
+                total.value = dot.multiply_add(total.value, value, weights[panel])
     for (row, panel), total in sums.items():
-        out.at(row, panel).store(start.at(row, panel).load_vector(PANEL) + total.value)
-
-
-def _multiply_add(paired: bool, total: Vector, value: Vector, weight: Vector) -> Vector:
-    if not paired:
-        return total + value * weight
-    code, pairs = total.code, ir.VectorType(_BFloat(), 2 * PANEL)
-    factors = (Value(code, code.builder.bitcast(v.raw, pairs)) for v in (weight, value))
-    return total.like(
-        code.call("llvm.x86.avx512bf16.dpbf16ps.512", total.raw.type, total, *factors)
-    )
-
-
-class _BFloat(ir.FloatType):
-    """LLVM's `bfloat`, which llvmlite has no class for."""
-
-    def __new__(cls) -> Any:
-        return object.__new__(cls)
-
-    def __str__(self) -> Any:
-        return "bfloat"
+        out.at(row, panel).store(dot.add(start.at(row, panel).load_vector(PANEL), total.value))

@@ -84,7 +84,7 @@ class Totals:
                     left = walk.matrix(total.values, 1).transposed()
                 own, sizes = out.from_(0, first), (rows, form.words(tokens), stop - first)
                 start = tiles.zeros(code).if_(afresh, own)
-                tiles.multiply(worker.target, form.paired, own, start, left, right, *sizes)
+                tiles.multiply(worker.target, form.per_word, own, start, left, right, *sizes)
                 with (
                     code.when((worker.sizes.folds > 0) & (chunks % FOLD_CHUNKS).equals(0)),
                     code.range(0, rows) as row,

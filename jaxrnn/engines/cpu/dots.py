@@ -1,0 +1,112 @@
+"""The innermost step of a product: a panel of sums takes one word of depth.
+
+A word is a float, two bfloat16s or four bytes. With bytes the sums are the bits of int32s.
+"""
+
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from jaxrnn.engines.cpu.targets import PANEL, Target
+from jaxrnn.engines.cpu.values import BYTE, INT32, Value, Vector
+
+_INT16 = ir.IntType(16)
+
+
+class Dot(NamedTuple):
+    """How a target multiplies words that hold `per_word` values."""
+
+    target: Target
+    per_word: int
+
+    def multiply_add(self, total: Vector, value: Vector, weight: Vector) -> Vector:
+        if self.per_word == 1:
+            return total + value * weight
+        if self.per_word == 2:
+            factors = (_as(_BFloat(), 2, word) for word in (weight, value))
+            return _call("x86.avx512bf16.dpbf16ps.512", total, total, *factors)
+        lanes, multiply_add = _BYTES[self.target.name]
+        pieces = zip(*(_split(vector, lanes) for vector in (total, value, weight)), strict=True)
+        return _joined([multiply_add(*piece) for piece in pieces])
+
+    def add(self, start: Vector, total: Vector) -> Vector:
+        return start.on_bits("add", total) if self.per_word == 4 else start + total
+
+
+def _vnni(total: Vector, value: Vector, weight: Vector) -> Vector:
+    """It takes `value` as unsigned."""
+    words = [_as(INT32, 1, vector) for vector in (total, value, weight)]
+    return _floats(_call(f"x86.avx512.vpdpbusd.{32 * total.lanes}", words[0], *words), total)
+
+
+def _avx2(total: Vector, value: Vector, weight: Vector) -> Vector:
+    """`vpmaddubsw` adds two products in 16 bits, and takes one factor of each as unsigned.
+
+    So the value's sign moves to the weight. Then the sum is at most 2 × 127², and cannot saturate.
+    """
+    values, weights, shorts = _as(BYTE, 4, value), _as(BYTE, 4, weight), _as(_INT16, 2, total)
+    sizes, signed = (_call("x86.avx2.psign.b", each, each, values) for each in (values, weights))
+    pairs = _call("x86.avx2.pmadd.ub.sw", shorts, sizes, signed)
+    fours = _call("x86.avx2.pmadd.wd", _as(INT32, 1, total), pairs, pairs.like(pairs.coerce(1)))
+    return total.on_bits("add", _floats(fours, total))
+
+
+def _neon_dot(total: Vector, value: Vector, weight: Vector) -> Vector:
+    sums, factors = _as(INT32, 1, total), (_as(BYTE, 4, word) for word in (weight, value))
+    return _floats(_call("aarch64.neon.sdot.v4i32.v16i8", sums, sums, *factors), total)
+
+
+def _neon(total: Vector, value: Vector, weight: Vector) -> Vector:
+    shorts, halves = _as(_INT16, 2, total), zip(_split(value, 2), _split(weight, 2), strict=True)
+    products = [
+        _call("aarch64.neon.smull.v8i16", shorts, *(_as(BYTE, 4, words) for words in half))
+        for half in halves
+    ]
+    pairs = _call("aarch64.neon.addp.v8i16", shorts, *products)
+    fours = _call("aarch64.neon.saddlp.v4i32.v8i16", _as(INT32, 1, total), pairs)
+    return total.on_bits("add", _floats(fours, total))
+
+
+# For each target, the words in a register, and how their bytes are multiplied.
+_BYTES = {
+    "AVX-512 VNNI": (PANEL, _vnni),
+    "AVX-512": (8, _avx2),
+    "AVX-VNNI": (8, _vnni),
+    "AVX2": (8, _avx2),
+    "NEON DotProd": (4, _neon_dot),
+    "NEON": (4, _neon),
+}
+
+
+def _call(intrinsic: str, like: Any, *operands: Value) -> Any:
+    return like.like(like.code.call(f"llvm.{intrinsic}", like.raw.type, *operands))
+
+
+def _as(element: Any, per_word: int, words: Vector) -> Value:
+    kind = ir.VectorType(element, per_word * words.lanes)
+    return Value(words.code, words.code.builder.bitcast(words.raw, kind))
+
+
+def _floats(bits: Value, like: Vector) -> Vector:
+    return like.like(like.code.builder.bitcast(bits.raw, like.raw.type))
+
+
+def _split(vector: Vector, lanes: int) -> list[Vector]:
+    return [vector.shuffle(vector, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
+
+
+def _joined(pieces: list[Vector]) -> Vector:
+    while len(pieces) > 1:
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [one.shuffle(other, range(2 * one.lanes)) for one, other in pairs]
+    return pieces[0]
+
+
+class _BFloat(ir.FloatType):
+    """LLVM's `bfloat`, which llvmlite has no class for."""
+
+    def __new__(cls) -> Any:
+        return object.__new__(cls)
+
+    def __str__(self) -> Any:
+        return "bfloat"

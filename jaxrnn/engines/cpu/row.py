@@ -1,0 +1,174 @@
+"""The kernel for one row on the calling thread, as a function that needs neither XLA nor a team.
+
+It is the loop of `loop.py` with all that it learns at run time made constant, but for the number of
+steps. Its buffers lie in two blocks: the *weights*, which are packed once and then only read, and
+the *state*, which holds the carry and then the scratch memory.
+"""
+
+import contextlib
+import ctypes
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from llvmlite import ir
+
+from jaxrnn.engines.cpu import compiler, float_mode, targets
+from jaxrnn.engines.cpu.code import ENTRY, Function
+from jaxrnn.engines.cpu.handler import Buffer, Sizes, Worker
+from jaxrnn.engines.cpu.layout import Layout
+from jaxrnn.engines.cpu.loop import Form, Generated
+from jaxrnn.engines.cpu.targets import Target
+from jaxrnn.engines.cpu.team import Alone
+from jaxrnn.engines.cpu.tokens import Rows, Span, Token, Tokens
+from jaxrnn.engines.cpu.values import BYTE, ELEMENTS, INT64, POINTER, VOID, Index, Int, Pointer
+from jaxrnn.engines.cpu.walk import Walk
+
+LINE_BYTES = 64
+
+# Up to this many weights stay in the first-level cache, so one step at a time is as fast as any.
+SINGLE_STEP_WEIGHTS = 8192
+CHUNK_STEPS = 24
+
+_SIZES = Sizes(time=0, batch=1, tasks=1, members=1)
+
+
+class Block:
+    """Buffers end to end, each from the start of a cache line."""
+
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        self.offsets: dict[Buffer, int] = {}
+        self.size = 0
+        for buffer in buffers:
+            self.offsets[buffer] = self.size
+            self.size += -(-_count(buffer) * _dtype(buffer).itemsize // LINE_BYTES) * LINE_BYTES
+
+    def addresses(self, start: Pointer) -> dict[Buffer, Pointer]:
+        return {b: (start.to(BYTE) + at).to(ELEMENTS[b.dtype]) for b, at in self.offsets.items()}
+
+    def views(self, memory: np.ndarray) -> list[np.ndarray]:
+        return [np.ndarray(_count(b), _dtype(b), memory, at) for b, at in self.offsets.items()]
+
+    def filled(self, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
+        """New memory with these arrays at the starts of their buffers, and zeros elsewhere."""
+        memory = aligned_zeros(self.size)
+        for buffer, view in zip(self.offsets, self.views(memory), strict=True):
+            if buffer in arrays:
+                view[: arrays[buffer].size] = arrays[buffer].ravel()
+        return memory
+
+
+class RowKernel:
+    """The code of a form for one row.
+
+    Attributes:
+        carry: The start of the state.
+        state_bytes: The size of the state, which may lie at any address.
+    """
+
+    def __init__(self, form: Form) -> None:
+        weights = sum(one.operands[1].size for one in form.program.nodes() if one.op == "product")
+        chunk = 1 if weights <= SINGLE_STEP_WEIGHTS else CHUNK_STEPS
+        self.target, self._generated = form.target, Generated(form._replace(row_chunk=chunk))
+        layout, scratch = self._generated.layout, self._generated.products.scratch
+        arrays = layout.plan.arrays
+        self._given = layout.of(arrays.weights)
+        self._sequences = layout.of(arrays.frames + arrays.outputs)
+
+        # Only the packed copy of a matrix is kept.
+        pairs = list(zip(self._given, form.views, strict=True))
+        self._matrices = Block(buffer for buffer, view in pairs if view)
+        vectors = [buffer for buffer, view in pairs if not view]
+        self._weights = Block(vectors + [b for b in scratch if "tasks" not in b.shape])
+        self._scratch = Block([*layout.scratch, *(b for b in scratch if "tasks" in b.shape)])
+        self.carry = Block(layout.carry_in)
+        self.state_bytes = self.carry.size + LINE_BYTES + self._scratch.size
+
+    def pack(self, weights: Sequence[np.ndarray]) -> np.ndarray:
+        """The block of weights, from an array for each of the form's. This processor does it."""
+        arrays = dict(zip(self._given, weights, strict=True))
+        source, packed = self._matrices.filled(arrays), self._weights.filled(arrays)
+        code = Function(ir.Module("prepare"), ENTRY, VOID, [POINTER, POINTER])
+        addresses = self._matrices.addresses(code.parameters[0])
+        addresses |= self._weights.addresses(code.parameters[1])
+        self._generated.products.pack(_worker(code, targets.host(), 0, addresses))
+        code.finish()
+        _, address = compiler.load(code.module, targets.host())
+        ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2)(address)(source.ctypes, packed.ctypes)
+        return packed
+
+    def run(self, weights: Pointer, state: Pointer, steps: Int, *sequences: Pointer) -> None:
+        """Emits a call that runs some steps. `sequences` are the frames, and then the outputs."""
+        caller, layout = state.code, self._generated.layout
+        kinds = [POINTER, POINTER, INT64, *[POINTER] * len(sequences)]
+        code = Function(caller.module, "steps", VOID, kinds)
+        own_weights, own_state, time, *arrays = code.parameters
+
+        scratch = own_state.to(BYTE) + self.carry.size
+        scratch += (0 - scratch.as_int()) % LINE_BYTES
+        addresses = self._weights.addresses(own_weights) | self._scratch.addresses(scratch)
+        addresses |= self.carry.addresses(own_state)
+        addresses |= zip(layout.carry_out, map(addresses.get, layout.carry_in), strict=True)
+        addresses |= dict.fromkeys(self._matrices.offsets, code.null())
+        for buffer, array in zip(self._sequences, arrays, strict=True):
+            addresses[buffer] = array.to(ELEMENTS[buffer.dtype])
+        worker = _worker(code, self.target, time, addresses)
+        self._generated.write_loop(Walk(worker, layout, _AllLive(worker, layout)))
+        code.finish()
+
+        with float_mode.flushing(caller, self.target):
+            caller.call("steps", VOID, weights, state, steps, *sequences)
+
+
+def aligned_zeros(size: int) -> np.ndarray:
+    """Bytes that begin with a cache line."""
+    memory = np.zeros(size + LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % LINE_BYTES :][:size]
+
+
+def _count(buffer: Buffer) -> int:
+    return math.prod(buffer.dimensions(_SIZES))
+
+
+def _dtype(buffer: Buffer) -> np.dtype:
+    return jnp.dtype(buffer.dtype)
+
+
+def _worker(code: Function, target: Target, time: Index, addresses: Any) -> Worker:
+    sizes = Sizes(*map(code.integer, _SIZES._replace(time=time)))
+    return Worker(code, target, sizes, addresses, code.integer(0), Alone(code), Alone(code))
+
+
+class _AllLive(Tokens):
+    """One row's steps, in order. They need no list."""
+
+    def __init__(self, worker: Worker, layout: Layout) -> None:
+        self._worker, self._layout, self._code = worker, layout, worker.code
+        self._zero, self._one = map(worker.code.integer, (0, 1))
+        self._first = self._zero
+
+    @contextlib.contextmanager
+    def groups(self) -> Iterator[Rows]:
+        yield Rows(self._zero, self._one)
+
+    @contextlib.contextmanager
+    def chunks(self, group: Rows) -> Iterator[Span]:
+        time, most = self._worker.sizes.time, self._layout.chunk_tokens
+        with self._code.range(0, time, most) as self._first:
+            yield Span(0, self._one if most == 1 else (time - self._first).at_most(most))
+
+    @contextlib.contextmanager
+    def steps(self, chunk: Span) -> Iterator[Span]:
+        with self._code.range(0, chunk.size) as step:
+            yield Span(step, self._one)
+
+    def __getitem__(self, number: Int) -> Token:
+        return Token(self._first + number, self._zero)
+
+    def any_padding(self) -> Int:
+        return self._zero > 0
+
+    def is_live(self, t: Int, row: Int) -> Int:
+        return self._one > 0
