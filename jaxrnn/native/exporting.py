@@ -28,9 +28,9 @@ def export(
 ) -> tuple[Path, Path]:
     """Writes a layer as a C header and an object file, which need no library but libc and libm.
 
-    For the path "out/vad" they are `out/vad.h` and `out/vad.o`, and the header declares `vad_state`,
-    `vad_reset`, `vad_run` and `vad_supported`. The weights are inside the object. Exporting needs no
-    C compiler, and if it fails it writes neither file.
+    For the path "out/vad" they are `out/vad.h` and `out/vad.o`. The header declares `vad_state`,
+    `vad_reset`, `vad_run` and `vad_supported`, and the weights are inside the object. Exporting
+    needs no C compiler, and if it fails it writes neither file.
 
     Args:
         layer: As for `Stream`.

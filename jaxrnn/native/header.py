@@ -20,8 +20,8 @@ _C_TYPES = {
 }
 
 _HEADER = string.Template("""\
-/* ${name}: a recurrent layer with ${weights} weights, exported by jaxrnn. Link with ${name}.o and libm.
- * It is machine code for ${instructions} on ${triple}. */
+/* ${name}: a recurrent layer with ${weights} weights, exported by jaxrnn.
+ * Link with libm and ${name}.o, which is machine code for ${instructions} on ${triple}. */
 
 #ifndef JAXRNN_EXPORT_${name}_H
 #define JAXRNN_EXPORT_${name}_H
@@ -46,8 +46,8 @@ void ${name}_reset(${name}_state *state);
 /* Advances a state by some steps, which may be none.
  *
 ${arrays} * Arrays are in row-major order, need no alignment, and must not overlap.
- * A call allocates nothing, takes no lock and starts no thread. It flushes denormal numbers to zero,
- * and leaves the floating-point mode as it found it. */
+ * A call allocates nothing, takes no lock and starts no thread. It flushes denormal numbers to
+ * zero, and leaves the floating-point mode as it found it. */
 void ${name}_run(${parameters});
 
 /* Whether this processor has the instructions that the other two functions need. */

@@ -119,7 +119,7 @@ class Stream:
 
     def __reduce__(self) -> Any:
         raise TypeError(
-            "A `Stream` holds machine code, and cannot be pickled. Pickle its layer and its `carry`."
+            "A `Stream` holds machine code, and cannot be pickled. Pickle its layer and `carry`."
         )
 
     def _allocate(self, carry: np.ndarray) -> None:
@@ -145,7 +145,7 @@ class Stream:
 
 @functools.lru_cache(maxsize=64)
 def _load(kernel: RowKernel, sequences: int) -> Callable[[Any], None]:
-    """The weights are an argument, so layers of one form share their code, and free their memory."""
+    """The weights are an argument, so layers of one form share code, and free their memory."""
     code = Function(ir.Module("stream"), ENTRY, VOID, [POINTER])
     words = [code.parameters[0].to(INT64) + index for index in range(3 + sequences)]
     weights, state, *arrays = (word.load_pointer() for word in words[:2] + words[3:])
