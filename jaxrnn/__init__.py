@@ -1,7 +1,23 @@
 """Recurrent primitives for JAX. The Flax modules are in `jaxrnn.nnx` and `jaxrnn.linen`."""
 
 from jaxrnn import exporting, interop, ops, ragged
-from jaxrnn.cells import Cell, ElmanCell, FunctionCell, GRUCell, LSTMCarry, LSTMCell, Product
+from jaxrnn.cells import (
+    Cell,
+    ElmanCell,
+    FunctionCell,
+    GRUCell,
+    LayerNormGRUCell,
+    LayerNormLSTMCell,
+    LRUCell,
+    LSTMCarry,
+    LSTMCell,
+    MinGRUCell,
+    MinLSTMCell,
+    Product,
+    RGLRUCell,
+    SLSTMCarry,
+    SLSTMCell,
+)
 from jaxrnn.engines import EngineChoice, which_engines
 from jaxrnn.gradcheck import GradientReport, check_gradients
 from jaxrnn.layers import Bidirectional, Layer, Residual, Reversed, Stack
@@ -19,12 +35,20 @@ __all__ = [
     "FunctionCell",
     "GRUCell",
     "GradientReport",
+    "LRUCell",
     "LSTMCarry",
     "LSTMCell",
     "Layer",
+    "LayerNormGRUCell",
+    "LayerNormLSTMCell",
+    "MinGRUCell",
+    "MinLSTMCell",
     "Product",
+    "RGLRUCell",
     "Residual",
     "Reversed",
+    "SLSTMCarry",
+    "SLSTMCell",
     "Stack",
     "add_decay",
     "check_gradients",

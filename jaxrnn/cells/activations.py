@@ -14,6 +14,11 @@ _SLOPE_FROM_OUTPUT: dict[Activation, Activation] = {
 }
 
 
+def positive(x: Array) -> Array:
+    """The minimal cells' g: `x + ½` from zero up, and `σ(x)` below."""
+    return jnp.where(x >= 0, x + 0.5, jax.nn.sigmoid(x))
+
+
 def activate(fn: Activation, x: Array) -> tuple[Array, Array]:
     """Returns `y = fn(x)` and the value to save for `recall`."""
     y = fn(x)

@@ -54,6 +54,7 @@ class Cell(Pytree, abc.ABC):
     """
 
     num_gates: ClassVar[int]
+    _reads_input: ClassVar[bool] = False  # Whether `from_x` ends with the input itself.
 
     w_x: Float[Array, "features gates*hidden"]
     w_h: Float[Array, "hidden gates*hidden"]
@@ -197,12 +198,7 @@ class Cell(Pytree, abc.ABC):
         """Raises unless the weights fit one another."""
         self._check_class()
         for name in ("w_x", "w_h") if self._has_recurrent_weights() else ("w_x",):
-            if len(shape := getattr(getattr(self, name), "shape", ())) != 2 or 0 in shape:
-                fix = "Join the gates along axis 1; run a stack of cells with `jax.vmap`."
-                if not shape:
-                    fix = f"For fresh weights, call `{type(self).__name__}.init(key, in_features, "
-                    fix += "hidden_features)`."
-                raise ValueError(f"`{name}` must be a matrix, got shape {shape}. {fix}")
+            check_matrix(self, name)
         self._check_shapes()
 
     def _check_functions(self) -> None:
@@ -235,6 +231,16 @@ class Cell(Pytree, abc.ABC):
         )
         checks.check_shape("b_x", self.b_x, f"({gates},)", (columns,), fix)
         checks.check_shape("b_h", self.b_h, f"({gates},)", (columns,), fix)
+
+
+def check_matrix(cell: Cell, name: str) -> None:
+    """Raises unless this weight has two axes, and neither is empty."""
+    if len(shape := getattr(getattr(cell, name), "shape", ())) != 2 or 0 in shape:
+        fix = "Join the gates along axis 1; run a stack of cells with `jax.vmap`."
+        if not shape:
+            fix = f"For fresh weights, call `{type(cell).__name__}.init(key, in_features, "
+            fix += "hidden_features)`."
+        raise ValueError(f"`{name}` must be a matrix, got shape {shape}. {fix}")
 
 
 def _as_weight(name: str, value: Any) -> Array:

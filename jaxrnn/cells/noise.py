@@ -1,5 +1,6 @@
 """Dropout and zoneout. Masks are drawn outside the engines, so one key gives one result on all."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,7 +49,7 @@ def draw_noise(cell: Cell, key: Array, frames: tuple[int, ...], time_axis: int) 
     """The masks for inputs whose shape is `frames` and then the features."""
     steps, rate = frames[time_axis], cell.recurrent_dropout
     widths = jax.tree.leaves(cell.carry_features)
-    wanted = [Mask(1 - rate, 1, cell.w_h.shape[0]) if rate else None]
+    wanted = [Mask(1 - rate, 1, math.prod(cell.w_h.shape[:-1])) if rate else None]
     wanted += [
         Mask(p, steps, width) if p else None
         for p, width in zip(zoneout_rates(cell), widths, strict=True)

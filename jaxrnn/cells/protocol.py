@@ -1,5 +1,6 @@
 """How a `Cell`'s math reaches its matrices."""
 
+import math
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array
@@ -15,7 +16,8 @@ class Product(NamedTuple):
     """Names the product `value @ weight + bias`, for some blocks of the weight's columns.
 
     Attributes:
-        weight: The name of the cell's matrix.
+        weight: The name of the cell's matrix. For `dot`, it may be `[heads, rows, columns]`. Each
+            head then multiplies its slice of the value, and each block joins those of all heads.
         bias: The name of the cell's bias, which may hold `None`. Or `None` itself.
         blocks: The blocks that take part.
         of: How many blocks of equal width the matrix has.
@@ -41,8 +43,11 @@ class Product(NamedTuple):
     def parameters(self, cell: Any) -> tuple[Array, Array | None]:
         """The weight and the bias, cut to those columns."""
         columns = self.columns(cell)
-        bias = getattr(cell, str(self.bias))[columns] if self.has_bias(cell) else None
-        return getattr(cell, self.weight)[:, columns], bias
+        weight = getattr(cell, self.weight)
+        heads = math.prod(weight.shape[:-2])
+        of_all_heads = slice(heads * columns.start, heads * columns.stop)
+        bias = getattr(cell, str(self.bias))[of_all_heads] if self.has_bias(cell) else None
+        return weight[..., columns], bias
 
 
 class Weights(Protocol):

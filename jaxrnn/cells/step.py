@@ -23,6 +23,8 @@ def advance(
 ) -> tuple[Any, Array]:
     """Returns the next carry and the output. Only `by_hand` is the cell's `backward` used."""
     from_x = RowWeights(cell, x.dtype, None, by_hand=by_hand).dot(cell.input_product, x)
+    if cell._reads_input:
+        from_x = *from_x, x.astype(from_x[0].dtype)
     calls: collections.Counter[tuple[str, int]] = collections.Counter()
 
     # The cell comes twice, to tell what `forward` reads for itself from what it has multiplied.

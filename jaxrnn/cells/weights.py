@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 from typing import Any
 
 import jax
@@ -36,12 +37,16 @@ class RowWeights(Weights):
     def dot(self, product: Product, value: Array) -> Gates:
         self._check("dot", product, value)
         weight, bias = product.parameters(self._cell)
-        operands = self._dropped(product, value).astype(weight.dtype), weight
+        value = self._dropped(product, value).astype(weight.dtype)
+        operands = value.reshape(weight.shape[:-1]), weight
         if self._by_hand and self._dtype != weight.dtype:
             forward = trace(lambda *operands: (self._multiply(*operands, 0), ()), *operands)
             result = with_backward(forward, lambda args, _, d: self._pull_back(*args, d), *operands)
         else:
             result = self._multiply(*operands, 0)
+        if weight.ndim == 3:
+            blocks = jnp.split(result, len(product.blocks), axis=1)
+            result = jnp.concatenate([block.reshape(-1) for block in blocks])
         return tuple(jnp.split(result if bias is None else result + bias, len(product.blocks)))
 
     def dot_t(self, product: Product, value: Array, d_result: Gates) -> Array:
@@ -73,11 +78,12 @@ class RowWeights(Weights):
         return jax.tree.map_with_path(total, self._cell)
 
     def _multiply(self, value: Array, matrix: Array, axis: int | None) -> Array:
-        """Sums over this axis of the matrix. With `None`, it is an outer product."""
-        summed = ((), ()) if axis is None else ((0,), (axis,))
+        """Sums over this axis of each head's matrix. With `None`, it is an outer product."""
+        heads = tuple(range(value.ndim - 1))
+        summed = ((), ()) if axis is None else ((len(heads),), (len(heads) + axis,))
         value, matrix = value.astype(self._dtype), matrix.astype(self._dtype)
         wide = self._cell.w_x.dtype
-        return lax.dot_general(value, matrix, (summed, ((), ())), preferred_element_type=wide)
+        return lax.dot_general(value, matrix, (summed, (heads, heads)), preferred_element_type=wide)
 
     def _pull_back(self, value: Array, weight: Array, d_result: Array) -> tuple[Array, Array]:
         return self._multiply(d_result, weight, 1), self._multiply(value, d_result, None)
@@ -96,17 +102,19 @@ class RowWeights(Weights):
                 f"got {describe(product)} first."
             )
         shape = getattr(getattr(self._cell, product.weight, None), "shape", ())
-        if len(shape) != 2 or shape[1] % product.of or not _lies_in(product.blocks, product.of):
+        matrix = len(shape) == 2 or (len(shape) == 3 and method == "dot")
+        if not matrix or shape[-1] % product.of or not _lies_in(product.blocks, product.of):
             raise ValueError(
                 f"{where} cannot take the blocks {product.blocks} of {product.of} from "
                 f"`{product.weight}`, whose shape is {shape}."
             )
-        if getattr(value, "shape", ()) != shape[:1]:
+        if getattr(value, "shape", ()) != (rows := (math.prod(shape[:-1]),)):
             raise ValueError(
-                f"{where} needs a value of shape {shape[:1]} for `{product.weight}`, got "
+                f"{where} needs a value of shape {rows} for `{product.weight}`, got "
                 f"{describe(value)}. `{half}` sees one row at a time."
             )
-        self.calls.update((product.weight, c) for c in range(shape[1])[product.columns(self._cell)])
+        columns = range(shape[-1])[product.columns(self._cell)]
+        self.calls.update((product.weight, column) for column in columns)
 
 
 def _padded(gradient: Array, margins: tuple[int, int]) -> Array:

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 
 from jaxrnn import arguments, checks
-from jaxrnn.cells import Carry, LSTMCarry
+from jaxrnn.cells import Carry, FunctionCell, LSTMCarry
+from jaxrnn.cells.declared import DeclaredCell
 from jaxrnn.interop.foreign import package, to_numpy
-from jaxrnn.layers import Layer, check_layer
+from jaxrnn.layers import Layer, check_layer, parts_of
 
 
 @checks.switches
@@ -49,7 +50,7 @@ def carry_to_torch(layer: Layer, carry: Carry, *, cell: bool = False) -> Any:
 
 def carry_from_keras(layer: Layer, states: Sequence[Any]) -> Carry:
     """Turns Keras's states, such as `[h, c, backward_h, backward_c]`, into `layer`'s carry."""
-    check_layer("layer", layer)
+    _check_convertible(layer)
     _refuse_our_order("states", states)
     flat, expected = jax.tree.leaves(states), len(jax.tree.leaves(layer.carry_features))
     if len(flat) != expected:
@@ -59,11 +60,21 @@ def carry_from_keras(layer: Layer, states: Sequence[Any]) -> Carry:
 
 def carry_to_keras(layer: Layer, carry: Carry) -> list[np.ndarray]:
     """Turns a carry into the list that Keras takes as `initial_state`."""
-    check_layer("layer", layer)
+    _check_convertible(layer)
     leaves = jax.tree.leaves(_swap(_checked("carry", layer, carry)))
     return [
         np.array(leaf, np.float64 if leaf.dtype == np.float64 else np.float32) for leaf in leaves
     ]
+
+
+def _check_convertible(layer: Layer) -> None:
+    check_layer("layer", layer)
+    if isinstance(layer, FunctionCell | DeclaredCell):
+        raise ValueError(
+            f"PyTorch and Keras have no counterpart of `{type(layer).__name__}`, or of its carry."
+        )
+    for part in parts_of(layer):
+        _check_convertible(part)
 
 
 def _is_lstm(node: Any) -> bool:
@@ -94,7 +105,7 @@ def _refuse_our_order(name: str, state: Any) -> None:
 
 def _torch_form(layer: Layer, cell: bool) -> tuple[int, int]:
     """The number of cells, and of arrays in the state of each."""
-    check_layer("layer", layer)
+    _check_convertible(layer)
     widths = jax.tree.leaves(layer.carry_features, is_leaf=_is_lstm)
     if len(set(widths)) > 1:
         raise ValueError(
