@@ -78,7 +78,8 @@ def one_unit(form, activation_fn, dtype):
 def test_the_engines_agree(monkeypatch, make_case, dtype, options, cores):
     jax.clear_caches()
     monkeypatch.setattr(splitting, "count_cores", lambda: cores)
-    monkeypatch.setattr(splitting, "WORKER_WORK", 1)
+    for overhead in "WAKING", "TOTAL":  # So that even a small call is split.
+        monkeypatch.setattr(splitting, overhead, 0)
 
     @functools.partial(jax.jit, static_argnums=0)
     def both_passes(implementation, primals, cotangents, flags):

@@ -4,12 +4,14 @@ An engine is a function `run(loop, operands) -> Results`. One engine's forward c
 backward, so all lay their arrays out alike, and write zeros at the steps that are not live.
 """
 
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import Program
 
 Implementation = Literal["auto", "kernel", "xla", "autodiff"]
@@ -89,3 +91,18 @@ def where(flag: Array | None, values: Any, others: Any = None) -> Any:
         return jnp.where(flags, value, jnp.expand_dims(other, range(value.ndim - other.ndim)))
 
     return jax.tree.map(choose, values, *([] if others is None else [others]))
+
+
+def in_turn(run: Callable[[Operands], Results], operands: Operands, stacked: int) -> Results:
+    """Runs one after another the models that lie along some first axes of all arrays."""
+    if not stacked:
+        return run(operands)
+    return jax.lax.map(lambda model: in_turn(run, model, stacked - 1), operands)
+
+
+def shaped(
+    arrays: Iterable[Array], nodes: Iterable[Node], axes: Sequence[int]
+) -> tuple[Array, ...]:
+    """A kernel's flat results, with these first axes and then the nodes' shapes and dtypes."""
+    pairs = zip(arrays, nodes, strict=True)
+    return tuple(array.reshape((*axes, *one.shape)).astype(one.dtype) for array, one in pairs)

@@ -42,14 +42,14 @@ class Pass(Op):
         return [*operands, frames], _each(program[4:], [0, frames, 1, None])
 
     def types(self, live: Any) -> list[Any]:
-        members, tokens = list(range(self.members)), list(range(self.members, live.ndim))
+        stacked, tokens = list(range(self.stacked)), list(range(self.stacked, live.ndim))
         time = tokens[0 if self.loop.time_major else -1]
         batch = [axis for axis in tokens if axis != time]
 
         def of(one: Node, axes: list[int]) -> Any:
-            spec = [live.sharding.spec[axis] for axis in members + axes] + [None] * len(one.shape)
+            spec = [live.sharding.spec[axis] for axis in stacked + axes] + [None] * len(one.shape)
             return live.update(
-                shape=(*(live.shape[axis] for axis in members + axes), *one.shape),
+                shape=(*(live.shape[axis] for axis in stacked + axes), *one.shape),
                 dtype=one.dtype,
                 sharding=live.sharding.update(spec=PartitionSpec(*spec)),
             )
@@ -66,7 +66,8 @@ class Pass(Op):
         scan, kernel, reason = platforms.engines(self.loop.implementation, platform)
         return (
             functools.partial(self._run, scan),
-            kernel and functools.partial(self._run, kernel),
+            kernel
+            and functools.partial(self._run, functools.partial(kernel, stacked=self.stacked)),
             reason,
         )
 
@@ -79,7 +80,7 @@ class Pass(Op):
         results = self.of(derivative.forward)(*primals)
         results, saves = results[: len(program.results)], results[len(program.results) :]
 
-        fields = {"cell": self.cell, "x64": self.x64, "members": self.members}
+        fields = {"cell": self.cell, "x64": self.x64, "stacked": self.stacked}
         op = Tangent(of=self, derivative=derivative, moving=moving, **fields)
         moved = iter(op(*itertools.compress(tangents, moving), *saves, *primals))
         return results, [
@@ -124,7 +125,7 @@ class Tangent(Op):
         )
 
     def types(self, live: Any) -> list[Any]:
-        return self._active(dataclasses.replace(self.of, members=self.members).types(live))
+        return self._active(dataclasses.replace(self.of, stacked=self.stacked).types(live))
 
     def define(self, *arrays: Array) -> list[Array]:
         tangents, _, primals = self._parts(arrays)
@@ -147,7 +148,7 @@ class Tangent(Op):
         program, gradients = derivatives.backward(self.derivative, used, wanted)
 
         loop = self.of.loop._replace(program=standalone(program), down=not self.of.loop.down)
-        op = dataclasses.replace(self.of, loop=loop._replace(work="backward"), members=self.members)
+        op = dataclasses.replace(self.of, loop=loop._replace(work="backward"), stacked=self.stacked)
         arrays = [ad.instantiate_zeros((known | given)[one]) for one in program.inputs]
         results = Results(*grouped(op(*arrays, live) if program.results else [], program[4:]))
 
@@ -159,7 +160,7 @@ class Tangent(Op):
             list(filter(None, group)) for group in grouped(gradients, forward[:4])
         )
         weights = [known[one] for one in forward.weights]
-        found = self.for_members(assemble)(weights, results.sums) if of_weights else []
+        found = self.for_models(assemble)(weights, results.sums) if of_weights else []
         found += [results.carry[program.carry.index(one)] for one in of_carry]
         found += [results.outputs[program.outputs.index(one)] for one in of_frames]
         by_input = dict(zip(itertools.compress(forward.inputs, gradients), found, strict=True))

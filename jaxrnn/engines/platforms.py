@@ -19,12 +19,13 @@ class Engines(NamedTuple):
 
     Attributes:
         scan: In plain JAX, arranged for this platform.
-        kernel: For one device. It may raise `Unsupported`.
+        kernel: For one device. It may raise `Unsupported`. It also takes `stacked`, the number of
+            first axes of all arrays along which they hold several models.
         reason: Why there is no kernel, if there is none.
     """
 
     scan: Engine
-    kernel: Engine | None = None
+    kernel: Callable[..., Results] | None = None
     reason: str = ASKED_FOR
 
 
@@ -36,10 +37,10 @@ def engines(implementation: Implementation, platform: str) -> Engines:
         return Engines(scan)
     if implementation == "auto" and platform == "cuda":
         return Engines(scan, reason='"auto" takes no kernel that has yet to run on real hardware')
-    return Engines(scan, lambda loop, operands: _kernel(platform)(loop, operands))
+    return Engines(scan, lambda *args, stacked: _kernel(platform)(*args, stacked=stacked))
 
 
-def _kernel(platform: str) -> Engine:
+def _kernel(platform: str) -> Callable[..., Results]:
     # One loads LLVM and the other Pallas, so neither is imported before its kernel is wanted.
     if platform == "cpu":
         from jaxrnn.engines import cpu

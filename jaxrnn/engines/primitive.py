@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
@@ -34,13 +34,13 @@ class Op(abc.ABC):
         cell: The name that `which_engines` gives it, or `None` to leave it out.
         insist: Whether it is an error for no kernel to run.
         x64: Whether 64-bit types were on at the call. By the time a rule runs, they may not be.
-        members: Over how many first axes of all arrays it is mapped, as in an ensemble.
+        stacked: Over how many first axes of all arrays it is mapped, as for an ensemble's models.
     """
 
     cell: str | None
     insist: bool = False
     x64: bool
-    members: int = 0
+    stacked: int = 0
 
     @property
     @abc.abstractmethod
@@ -57,14 +57,14 @@ class Op(abc.ABC):
 
     @abc.abstractmethod
     def define(self, *arrays: Array) -> Sequence[Array]:
-        """One member's results in plain JAX, which JAX may differentiate."""
+        """One model's results in plain JAX, which JAX may differentiate."""
 
     def lowerings(self, platform: str) -> tuple[Function, Function | None, str]:
-        """For one member: the scan, and the kernel or else the reason why there is none."""
+        """The scan for one model, and the kernel for all, or else the reason why there is none."""
         return self.define, None, "no kernel does this work"
 
     def jvp(self, primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
-        return evaluation.jvp(self.for_members(self.define), primals, tangents)
+        return evaluation.jvp(self.for_models(self.define), primals, tangents)
 
     def transpose(self, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
         """A linear function's transpose is its pullback, at any point."""
@@ -72,7 +72,7 @@ class Op(abc.ABC):
 
         def run(arrays: dict[int, Array]) -> list[Array]:
             return list(
-                self.for_members(self.define)(*(dict(enumerate(operands)) | arrays).values())
+                self.for_models(self.define)(*(dict(enumerate(operands)) | arrays).values())
             )
 
         (found,) = jax.vjp(run, linear)[1](list(map(ad.instantiate_zeros, cotangents)))
@@ -82,8 +82,8 @@ class Op(abc.ABC):
         """An op with fewer results, and which operands and results it has kept."""
         return None
 
-    def for_members(self, function: Function) -> Function:
-        for _ in range(self.members):
+    def for_models(self, function: Function) -> Function:
+        for _ in range(self.stacked):
             function = jax.vmap(function)
         return function
 
@@ -109,10 +109,10 @@ def _as_at_the_call(rule: Callable[..., Any]) -> Callable[..., Any]:
 def _batch(op: Op, axis: Any, arrays: Sequence[Array], mapped: BatchAxes) -> tuple[Any, BatchAxes]:
     if all(dim is None for dim in mapped):
         return (results := op(*arrays)), [None] * len(results)
-    in_axes, out_axes = ([a if a is None else a + op.members for a in s] for s in op.batch_axes())
+    in_axes, out_axes = ([a if a is None else a + op.stacked for a in s] for s in op.batch_axes())
     weights = [dim for to, dim in zip(in_axes, mapped, strict=True) if to is None]
     if None in out_axes or any(dim is not None for dim in weights):
-        op = dataclasses.replace(op, members=op.members + 1)
+        op = dataclasses.replace(op, stacked=op.stacked + 1)
         in_axes, out_axes = [0] * len(in_axes), [0] * len(out_axes)
     # Otherwise the mapped axis is just one more batch axis.
 
@@ -149,8 +149,6 @@ def _lower(op: Op, context: Any, *operands: Any, platform: str) -> Any:
     if kernel is not None:
         try:
             _check_one_device(context)
-            for _ in range(op.members):
-                kernel = functools.partial(_in_turn, kernel)
             # Under `shard_map`, types say which axes they vary over, and Pallas trips over that.
             types = [aval.update(manual_axis_type=ManualAxisType()) for aval in context.avals_in]
             return lower(kernel, context.replace(avals_in=types), "kernel")
@@ -158,11 +156,7 @@ def _lower(op: Op, context: Any, *operands: Any, platform: str) -> Any:
             if op.insist:
                 raise unsupported.for_caller() from None
             reason = str(unsupported)
-    return lower(op.for_members(scan), context, "xla", reason)
-
-
-def _in_turn(kernel: Function, *arrays: Array) -> Sequence[Array]:
-    return lax.map(lambda member: kernel(*member), arrays)
+    return lower(op.for_models(scan), context, "xla", reason)
 
 
 def _check_one_device(context: Any) -> None:
@@ -183,7 +177,7 @@ def _check_one_device(context: Any) -> None:
 _op_p = Primitive("jaxrnn")
 _op_p.multiple_results = True
 # Callers are jitted, so this runs only under `disable_jit` and while `debug_nans` looks for a NaN.
-_op_p.def_impl(_as_at_the_call(lambda op, *arrays: op.for_members(op.define)(*arrays)))
+_op_p.def_impl(_as_at_the_call(lambda op, *arrays: op.for_models(op.define)(*arrays)))
 _op_p.def_abstract_eval(lambda *types, op: op.types(types[-1]))
 ad.primitive_jvps[_op_p] = _as_at_the_call(lambda op, *args: op.jvp(*args))
 ad.primitive_transposes[_op_p] = _as_at_the_call(lambda op, d, *args: op.transpose(d, args))

@@ -1,5 +1,8 @@
 """Tasks, groups, chunks and blocks: sizes that cross each, and threads that race."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 
@@ -26,21 +29,69 @@ def test_teams_and_packing_change_no_bit(form, split):
         assert_same_bits(case.run(implementation="kernel"), alone)
 
 
-@pytest.mark.parametrize("cores", [1, 2, 8, 64])
+def cost_of_an_lstm(hidden, backward):
+    weights = 8 * hidden**2
+    summed = backward * weights
+    widths = 16 * hidden, 10 * hidden
+    return splitting.Cost(
+        weights, weights // 2, summed, *widths, summed + 1000 * hidden, 8 * hidden, 160
+    )
+
+
+@pytest.mark.parametrize("cores", [1, 2, 8, 12, 64])
 @pytest.mark.parametrize(
     ("rows", "hidden"), [(64, 32), (256, 128), (16, 512), (4, 1024), (64, 1024)]
 )
 @pytest.mark.parametrize("backward", [False, True])
 def test_a_large_call_gets_most_of_the_cores(backward, rows, hidden, cores, monkeypatch):
     monkeypatch.setattr(splitting, "count_cores", lambda: cores)
-    weights = 8 * hidden**2
-    cost = splitting.Cost(
-        weights, weights, weights // 2, backward * weights, 8 * hidden, backward * 160
-    )
-    sizes = splitting.choose_sizes(500, rows, cost)
+    cost = cost_of_an_lstm(hidden, backward)
+    sizes = splitting.choose_sizes(2000, rows, cost)
     assert sizes.tasks <= rows
-    assert sizes.members <= cost.step_members
-    assert 0.75 * cores <= sizes.tasks * sizes.members <= cores
+    assert sizes.threads % sizes.members == 0
+    assert 0.5 * cores <= sizes.threads <= min(cores, sizes.tasks * sizes.members)
+    assert sizes.tasks * cost.task_floats <= max(splitting.TASKS_FLOATS, 8000 * rows * hidden)
+
+
+@pytest.mark.parametrize("cores", [2, 64])
+def test_a_small_call_wakes_no_thread(cores, monkeypatch):
+    monkeypatch.setattr(splitting, "count_cores", lambda: cores)
+    assert splitting.choose_sizes(10, 2, cost_of_an_lstm(16, False)).threads == 1
+
+
+def test_cores_that_may_be_unequal_get_several_tasks_each(monkeypatch):
+    for cores, tasks in (2, 2), (10, 40):
+        monkeypatch.setattr(splitting, "count_cores", lambda cores=cores: cores)
+        sizes = splitting.choose_sizes(500, 640, cost_of_an_lstm(64, False))
+        assert (sizes.threads, sizes.tasks, sizes.members) == (cores, tasks, 1)
+
+
+def test_the_bits_do_not_depend_on_how_many_threads_take_the_tasks(split):
+    case, results = Case("gru", batch=(11,), time=40), []
+    for threads in 1, 3:
+        split(tasks=5, threads=threads)
+        results.append(case.run(implementation="kernel"))
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("room", [0, splitting.TASKS_FLOATS], ids=["in turn", "side by side"])
+def test_each_model_of_an_ensemble_gets_its_own_answer(room, patch, split):
+    split(tasks=2, members=2)
+    patch(splitting, "TASKS_FLOATS", room)
+    cases = [Case("gru", hidden=5, seed=seed) for seed in range(4)]
+
+    def both_passes(layer, carry, inputs, flags, cotangents):
+        scan = functools.partial(cases[0].scan, implementation="kernel", **flags)
+        results, pull_back = jax.vjp(scan, layer, carry, inputs)
+        return *results, *pull_back(cotangents)
+
+    def grid(*arrays):
+        return np.reshape(arrays, (2, 2, *arrays[0].shape))
+
+    each = [(c.layer, c.carry, c.inputs, c.options, (c.d_carry, c.d_outputs)) for c in cases]
+    operands, mapped = jax.tree.map(grid, *each), jax.jit(jax.vmap(jax.vmap(both_passes)))
+    assert ("stablehlo.while" in mapped.lower(*operands).as_text()) == (room == 0)
+    assert_close(mapped(*operands), jax.tree.map(grid, *(case.expected() for case in cases)))
 
 
 def test_several_groups_of_several_chunks(split):

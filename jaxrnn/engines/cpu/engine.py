@@ -5,13 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxrnn.engines import sums
-from jaxrnn.engines.common import Loop, Operands, Results
-from jaxrnn.engines.cpu import targets
+from jaxrnn.engines.common import Loop, Operands, Results, in_turn, shaped
+from jaxrnn.engines.cpu import splitting, targets
 from jaxrnn.engines.cpu.handler import Buffer, Sizes
 from jaxrnn.engines.cpu.layout import Route
 from jaxrnn.engines.cpu.loop import Form, Generated
@@ -32,20 +33,34 @@ _PRECISIONS = {"DEFAULT", "HIGH", "HIGHEST", "F32_F32_F32"}
 generate = functools.lru_cache(maxsize=256)(Generated)
 
 
-def run(loop: Loop, operands: Operands) -> Results:
+def run(loop: Loop, operands: Operands, stacked: int = 0) -> Results:
     """The engine. It leaves to JAX the gradient of a table, from the rows that were looked up."""
-    program = loop.program
+    program, shape = loop.program, operands.live.shape
     needed = {one: terms for one, terms in sums.terms(program).items() if is_scatter(one)}
     terms = tuple(term for of_sum in needed.values() for term in of_sum)
     own = tuple(one for one in program.sums if one not in needed)
-    results = _run(
-        loop._replace(program=program._replace(saves=program.saves + terms, sums=own)), operands
-    )
-    tokens = dict(zip(program.saves + terms, results.saves, strict=True))
-    totals = dict(zip(own, results.sums, strict=True))
-    totals |= {one: sums.total(one, needed[one], tokens) for one in needed}
-    saves = results.saves[: len(program.saves)]
-    return results._replace(saves=saves, sums=tuple(totals[one] for one in program.sums))
+    models, batch = math.prod(shape[:stacked]), list(shape[stacked:])
+    time, rows = batch.pop(0 if loop.time_major else -1), math.prod(batch)
+    for_kernel = program._replace(saves=program.saves + terms, sums=own)
+    call = _Call(loop._replace(program=for_kernel), time * rows)
+
+    def run_model(sizes: Sizes, operands: Operands) -> Results:
+        results = call.run(operands, sizes)
+        tokens = dict(zip(program.saves + terms, results.saves, strict=True))
+        totals = dict(zip(own, results.sums, strict=True))
+        totals |= {one: sums.total(one, needed[one], tokens) for one in needed}
+        saves = results.saves[: len(program.saves)]
+        return results._replace(saves=saves, sums=tuple(totals[one] for one in program.sums))
+
+    cost = call.generated.cost
+    if not splitting.fit_side_by_side(time, rows, cost, models):
+        return in_turn(
+            functools.partial(run_model, choose_sizes(time, rows, cost)), operands, stacked
+        )
+    run_all = functools.partial(run_model, choose_sizes(time, rows, cost, models))
+    for _ in range(stacked):
+        run_all = jax.vmap(run_all)
+    return run_all(operands)
 
 
 def form_of(
@@ -78,30 +93,28 @@ def as_buffers(
     return tuple(map(fit, arrays, buffers))
 
 
-def _run(loop: Loop, operands: Operands) -> Results:
-    program, live = loop.program, operands.live
-    form, vectors, sources = form_of(program, loop.time_major, targets.host())
-    batch = list(live.shape)
-    time, rows = batch.pop(0 if loop.time_major else -1), math.prod(batch)
-    if loop.implementation == "auto" and time * rows < (fewest := _fewest_frames(form)):
-        raise Unsupported(f"with fewer than {fewest} frames, copying the weights would not pay")
+class _Call:
+    """A loop, and its kernel."""
 
-    generated = generate(form._replace(name=loop.work))
-    kernel, sizes = generated.kernel, choose_sizes(time, rows, generated.cost)
-    given = vectors.compute(sources, operands.weights), *operands[1:4]
-    arrays = [as_buffers(*pair, sizes) for pair in zip(given, kernel.operands, strict=False)]
-    written = kernel(Operands(*arrays, _route(loop, live, sizes)), sizes).results
+    def __init__(self, loop: Loop, frames: int) -> None:
+        form, self._vectors, self._sources = form_of(loop.program, loop.time_major, targets.host())
+        if loop.implementation == "auto" and frames < (fewest := _fewest_frames(form)):
+            raise Unsupported(f"with fewer than {fewest} frames, copying the weights would not pay")
+        self._loop, self.generated = loop, generate(form._replace(name=loop.work))
 
-    def shaped(arrays: Sequence[Array], nodes: Sequence[Node], *axes: int) -> tuple[Array, ...]:
-        pairs = zip(arrays, nodes, strict=True)
-        return tuple(array.reshape(axes + one.shape).astype(one.dtype) for array, one in pairs)
-
-    return Results(
-        shaped(written.carry, program.carry, *batch),
-        shaped(written.outputs, program.outputs, *live.shape),
-        shaped(written.saves, program.saves, time, *batch),
-        shaped(vectors.gather(generated.totals.gather(written.sums)), program.sums),
-    )
+    def run(self, operands: Operands, sizes: Sizes) -> Results:
+        loop, live, kernel = self._loop, operands.live, self.generated.kernel
+        given = self._vectors.compute(self._sources, operands.weights), *operands[1:4]
+        arrays = [as_buffers(*pair, sizes) for pair in zip(given, kernel.operands, strict=False)]
+        written = kernel(Operands(*arrays, _route(loop, live, sizes)), sizes).results
+        totals = self._vectors.gather(self.generated.totals.gather(written.sums))
+        batch = live.shape[1:] if loop.time_major else live.shape[:-1]
+        return Results(
+            shaped(written.carry, loop.program.carry, batch),
+            shaped(written.outputs, loop.program.outputs, live.shape),
+            shaped(written.saves, loop.program.saves, (sizes.time, *batch)),
+            shaped(totals, loop.program.sums, ()),
+        )
 
 
 def _fewest_frames(form: Form) -> int:

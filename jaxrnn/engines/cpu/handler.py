@@ -35,6 +35,7 @@ class Sizes(NamedTuple):
         members: How many workers share each task.
         packs: 1 to pack the weights, or 0 to read in place those that can be.
         folds: 1 if the totals have so many terms that each needs a second part, or else 0.
+        threads: The most that are to run workers at a time.
     """
 
     time: Any
@@ -43,6 +44,7 @@ class Sizes(NamedTuple):
     members: Any
     packs: Any = 1
     folds: Any = 0
+    threads: Any = 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -86,6 +88,8 @@ class Worker(NamedTuple):
 class Kernel:
     """A function of arrays that runs on several workers.
 
+    Under `vmap`, every array gets further first axes. Each *model* along those has workers of its own.
+
     Attributes:
         name: Begins the name of the custom call.
         target: What to compile for.
@@ -105,7 +109,8 @@ class Kernel:
         buffers, tree = jax.tree.flatten((self.results, SLOTS))
         types = [jax.ShapeDtypeStruct(b.dimensions(sizes), jnp.dtype(b.dtype)) for b in buffers]
         arrays = sharding.vary_together(jax.tree.leaves(operands))
-        return tree.unflatten(jax.ffi.ffi_call(self.registered_name, types)(*arrays))[0]
+        call = jax.ffi.ffi_call(self.registered_name, types, vmap_method="broadcast_all")
+        return tree.unflatten(call(*arrays))[0]
 
     @functools.cached_property
     def registered_name(self) -> str:
@@ -122,11 +127,11 @@ class Kernel:
         operands = _buffers(frame, frame.args.size, frame.args.args, self.operands)
         results = _buffers(frame, frame.rets.size, frame.rets.rets, (self.results, SLOTS))
         given = operands + results
-        sizes = _check_types(frame, given)
+        sizes, models = _check_types(frame, given)
         for expected, buffer in results:
-            count = code.integer(math.prod(expected.dimensions(sizes)))
+            count = models * math.prod(expected.dimensions(sizes))
             _advise_huge_pages(buffer.data, jnp.dtype(expected.dtype).itemsize * count)
-        workers = sizes.tasks * sizes.members
+        workers = models * sizes.tasks * sizes.members
         with code.range(0, 2 * workers) as slot:
             pointwise.zero(results[-1][1].data + slot * SLOT_FLOATS, SLOT_FLOATS)
 
@@ -138,17 +143,20 @@ class Kernel:
             (record.sizes + index).store(size)
         for index, (_, buffer) in enumerate(given):
             (record.buffers + index).store(buffer.data)
-        job.run(frame, record, self._run_worker)
+        job.run(frame, record, sizes.threads, self._run_worker)
         code.finish(code.null())
         return code.module
 
     def _run_worker(self, code: Function, record: Struct, number: Int) -> None:
+        sizes = Sizes(*((record.sizes + index).load() for index in range(len(Sizes._fields))))
+        workers = sizes.tasks * sizes.members
+        model, number = number // workers, number % workers
         addresses = {
             buffer: (record.buffers + index).load_pointer(ELEMENTS[buffer.dtype])
+            + model * math.prod(buffer.dimensions(sizes))
             for index, buffer in enumerate(jax.tree.leaves((self.operands, self.results, SLOTS)))
         }
-        sizes = Sizes(*((record.sizes + index).load() for index in range(len(Sizes._fields))))
-        workers, task, member = record.workers, number // sizes.members, number % sizes.members
+        task, member = number // sizes.members, number % sizes.members
         crew = Team(addresses[SLOTS], workers, number)
         team_slots = addresses[SLOTS] + (workers + task * sizes.members) * SLOT_FLOATS
         team = Team(team_slots, sizes.members, member)
@@ -197,24 +205,31 @@ def _buffers(frame: Struct, count: Int, table: Pointer, tree: Any) -> list[tuple
     ]
 
 
-def _check_types(frame: Struct, given: list[tuple[Buffer, Struct]]) -> Sizes:
-    """Refuses any buffer that the kernel would misread or overrun, and returns the sizes."""
-    faults = []
+def _check_types(frame: Struct, given: list[tuple[Buffer, Struct]]) -> tuple[Sizes, Int]:
+    """Refuses any buffer that the kernel would misread or overrun. Returns the sizes and models."""
+    code, (slots, last) = frame.address.code, given[-1]
+    mapped = last.rank - len(slots.shape)
+    faults = [mapped < 0]
     for expected, buffer in given:
         dtype = CONSTANTS[f"DataType_{DATA_TYPES[expected.dtype]}"]
-        faults += [buffer.dtype.differs(dtype), buffer.rank.differs(len(expected.shape))]
+        faults += [buffer.dtype.differs(dtype), buffer.rank.differs(mapped + len(expected.shape))]
     _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong dtype or rank")
 
+    models = code.variable(1)
+    with code.range(0, mapped) as axis:
+        models.value *= (size := (last.dims + axis).load())
+        faults = [(buffer.dims + axis).load().differs(size) for _, buffer in given]
+        _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong shape")
     found: dict[str, Int] = {}
     faults = []
     for expected, buffer in given:
         for axis, size in enumerate(expected.shape):
-            actual = (buffer.dims + axis).load()
+            actual = (buffer.dims + (mapped + axis)).load()
             wanted = found.setdefault(size, actual) if isinstance(size, str) else size
             faults.append(actual.differs(wanted))
     faults += [found["tasks"] < 1, found["members"] < 1]
     _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong shape")
-    return Sizes(*map(frame.address.code.integer, Sizes(**found)))
+    return Sizes(*map(code.integer, Sizes(**found))), models.value
 
 
 def _any(conditions: list[Int]) -> Int:

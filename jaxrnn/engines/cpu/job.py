@@ -47,7 +47,9 @@ def call_xla(api: Struct, function: str, **fields: Value | int) -> tuple[Pointer
     return Pointer(code, error), arguments
 
 
-def run(frame: Struct, job: Struct, worker: Callable[[Function, Struct, Int], None]) -> None:
+def run(
+    frame: Struct, job: Struct, threads: Int, worker: Callable[[Function, Struct, Int], None]
+) -> None:
     """Runs every worker of a job made with `malloc`, and frees it after its last use."""
     code = job.address.code
     _define_work(code.module, job.layout, worker)
@@ -56,10 +58,11 @@ def run(frame: Struct, job: Struct, worker: Callable[[Function, Struct, Int], No
     _release(Struct(job.layout, *helper.parameters))
     helper.finish()
 
-    workers = job.workers
-    job.claimed, job.unfinished, job.references = 0, workers + 1, workers
+    threads = threads.at_most(job.workers)
+    threads = code.choose(threads > 0, threads, 1)
+    job.claimed, job.unfinished, job.references = 0, job.workers + 1, threads
     job.api = frame.api.address
-    with code.range(1, workers):
+    with code.range(1, threads):
         scheduled = {"ctx": frame.ctx, "task": code.address_of(helper), "data": job.address}
         error, _ = call_xla(frame.api, "ThreadPool_Schedule", **scheduled)
         with code.when(~error.is_null()):  # There is no pool, so this thread does the work.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jaxrnn.engines.common import Operands, Results
 from jaxrnn.engines.cpu import splitting
-from jaxrnn.engines.cpu.handler import Kernel, Worker
+from jaxrnn.engines.cpu.handler import Buffer, Kernel, Worker
 from jaxrnn.engines.cpu.layout import GROUP_ROWS, Layout
 from jaxrnn.engines.cpu.plan import Stage, plan
 from jaxrnn.engines.cpu.products import Products, View
@@ -72,7 +72,8 @@ class Generated:
 
         given = layout.of(arrays.weights), layout.carry_in, *map(layout.of, arrays[2:4])
         results = Results(layout.carry_out, *map(layout.of, arrays[5:7]), totals.results)
-        written = Written(results, (layout.scratch, products.scratch, totals.scratch))
+        threads = Buffer(("threads", 0))  # It only tells the kernel that size.
+        written = Written(results, (layout.scratch, products.scratch, totals.scratch, threads))
         operands = Operands(*given, layout.route)
         self.kernel = Kernel(form.name, form.target, operands, written, self._write)
         self.cost = splitting.Cost.of(form.program, self.kernel, chunk)

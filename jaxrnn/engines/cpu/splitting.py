@@ -1,11 +1,16 @@
-"""Chooses how a call's work is split over the cores.
+"""Chooses how a call's work is split over the cores, by estimating the time of each way.
 
 Tasks take ranges of rows and never meet, but each reads all the weights at every step, and keeps
 totals of its own. The members of a task's team split the weights instead, and meet at every
 product. So small cells get tasks, and large cells with few rows get teams.
+
+The choice depends on the sizes and the number of cores alone, and never on timing. Times are in
+multiply-adds. Their constants were fitted on two cores; how they grow with more is reasoned.
 """
 
+import math
 import os
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -15,46 +20,62 @@ from jaxrnn.engines.cpu.totals import FOLD_CHUNKS
 from jaxrnn.graphs.flat import is_elementwise
 from jaxrnn.graphs.program import Program, Rate
 
-WORKER_WORK = 1_000_000  # Waking a thread costs about as much as this many multiply-adds.
-MEMBER_WEIGHTS = 32_768  # A meeting costs about as much as reading this many weights.
-ELEMENTWISE_WORK = 4  # On average, an elementwise operation costs this many multiply-adds.
-LARGEST_TEAM = 16
-FULL_SPEED_ROWS = 4  # With fewer rows, a product waits for its weights and takes no less time.
-GRADIENT_TOKENS = 128  # A task with fewer spends too much of its time on its own totals.
-TASKS_FLOATS = 2**25  # All tasks may keep this many, or half as many as the sequences hold.
+ELEMENTWISE = 8  # One value of an elementwise operation, on average.
+WAKING = 600_000  # Waking a thread. Each further one costs a quarter, as the others work meanwhile.
+MEETING = 30_000  # A step's meetings in a team of two. They cost as much again with each doubling.
+HANDOVER = 8  # Passing one value to another core.
+TOTAL = 200  # Starting one value of a task's totals in fresh memory, and adding it to the others.
+MEMBER_WEIGHTS = 32_768  # With fewer recurrent weights for each, members do not share the steps.
+LARGEST_TEAM = 16  # Beyond this, members would lie on different chiplets.
+
+# Reading a weight takes as long as multiplying so many rows by it, by how many a core has to read.
+READING = {8_192: 1.5, 200_000: 2.5, math.inf: 5}
+
+# A processor with this many cores may have slow ones, which finish their last task late by this
+# share of it. Threads take tasks as they come free, so more and smaller tasks lessen the wait.
+UNEQUAL_FROM_CORES, LATENESS = 6, 0.5
+
+# All tasks together may keep this many floats, or half as many as the sequences hold.
+TASKS_FLOATS = 2**25
 
 
 class Cost(NamedTuple):
     """What a kernel does and needs.
 
     Attributes:
-        work: For each token, in multiply-adds.
         weights: How many its products have.
         recurrent: How many of those are in the products of its steps.
+        summed: How many values its totals have.
+        elementwise: How many values it computes for each token, outside products.
+        multiplied: How many values go into and come out of the products, for each token.
         task_floats: The memory of each task.
         token_floats: That of each step of each row.
-        summed_chunk: How many tokens are added to the totals at a time. 0 if there are none.
+        chunk_tokens: How many tokens are added to the totals at a time.
     """
 
-    work: int
     weights: int
     recurrent: int
-    task_floats: int = 0
-    token_floats: int = 0
-    summed_chunk: int = 0
+    summed: int
+    elementwise: int
+    multiplied: int
+    task_floats: int
+    token_floats: int
+    chunk_tokens: int
 
     @classmethod
     def of(cls, program: Program, kernel: Kernel, chunk_tokens: int) -> "Cost":
-        rates = program.rates()
-        matrices = {one: one.operands[1].size for one in rates if one.op == "product"}
-        recurrent = sum(size for one, size in matrices.items() if rates[one] is Rate.STEP)
-        weights, summed = sum(matrices.values()), sum(one.size for one in program.sums)
-        work = weights + summed + ELEMENTWISE_WORK * sum(n.size for n in rates if is_elementwise(n))
-        buffers = jax.tree.leaves((kernel.operands, kernel.results))
-        floats = (
-            sum(b.floats_per_part for b in buffers if a in b.shape) for a in ("tasks", "time")
+        rates, buffers = program.rates(), jax.tree.leaves((kernel.operands, kernel.results))
+        products = [one for one in rates if one.op == "product"]
+        return cls(
+            sum(one.operands[1].size for one in products),
+            sum(one.operands[1].size for one in products if rates[one] is Rate.STEP),
+            sum(one.size for one in program.sums),
+            sum(one.size for one in rates if is_elementwise(one)),
+            sum(one.size + one.operands[0].size for one in products),
+            sum(buffer.floats_per_part for buffer in buffers if "tasks" in buffer.shape),
+            sum(buffer.floats_per_part for buffer in buffers if "time" in buffer.shape),
+            chunk_tokens,
         )
-        return cls(work, weights, recurrent, *floats, chunk_tokens if summed else 0)
 
     @property
     def step_members(self) -> int:
@@ -70,18 +91,55 @@ def count_cores() -> int:
     return max(1, min(cores or 1, pool or 1))
 
 
-def choose_sizes(time: int, rows: int, cost: Cost) -> Sizes:
-    work, frames = time * max(rows, FULL_SPEED_ROWS) * cost.work, time * rows
-    workers = max(1, min(count_cores(), work // WORKER_WORK))
-
-    # The more weights a task has to read, the more rows it wants to use them for.
-    tasks = rows // max(1, min(cost.recurrent // (2 * MEMBER_WEIGHTS), 32))
-    if cost.summed_chunk:
-        tasks = min(tasks, frames // GRADIENT_TOKENS)
-    affordable = max(TASKS_FLOATS, frames * cost.token_floats // 2) // max(1, cost.task_floats)
-    tasks = max(1, min(max(tasks, workers // cost.step_members), rows, workers, affordable))
-    members = max(1, min(workers // tasks, 4 * cost.weights // MEMBER_WEIGHTS, LARGEST_TEAM))
-
+def choose_sizes(time: int, rows: int, cost: Cost, models: int = 1) -> Sizes:
+    """The split of each of some models, which run side by side."""
     # Packed weights are a quarter faster to read for one row, and a twentieth for many.
-    packs, folds = time * (rows + 16) >= 512, 0 < FOLD_CHUNKS * cost.summed_chunk < frames
-    return Sizes(time, rows, tasks, members, int(packs), int(folds))
+    packs = time * (rows + 16) >= 512
+    folds = cost.summed > 0 and time * rows > FOLD_CHUNKS * cost.chunk_tokens
+    ways = (
+        Sizes(time, rows, tasks, members, int(packs), int(folds), threads)
+        for tasks, members, threads in _ways(
+            min(rows, _most_tasks(time, rows, cost, models)), models
+        )
+    )
+    return min(ways, key=lambda sizes: estimate(sizes, cost, models))
+
+
+def fit_side_by_side(time: int, rows: int, cost: Cost, models: int) -> bool:
+    """Whether there is room for one task of every model at once."""
+    return _most_tasks(time, rows, cost, models) > 0
+
+
+def estimate(sizes: Sizes, cost: Cost, models: int = 1) -> float:
+    """The time of a call."""
+    rows, members = -(-sizes.batch // sizes.tasks), sizes.members
+    stepping = min(members, cost.step_members)
+    share = cost.recurrent / stepping
+    reading = next(rows for weights, rows in READING.items() if share <= weights)
+    step = math.hypot(rows, reading) * share + rows * ELEMENTWISE * cost.elementwise / stepping
+    step += rows * (cost.weights - cost.recurrent + cost.summed) / members
+    step += MEETING * math.log2(stepping) + rows * HANDOVER * cost.multiplied * (1 - 1 / members)
+    task = sizes.time * step + TOTAL * cost.summed / members
+
+    turns = -(-models * sizes.tasks // (sizes.threads // members))
+    late = LATENESS if sizes.threads >= UNEQUAL_FROM_CORES else 0
+    adding = TOTAL * cost.summed * models * (sizes.tasks - 1) / sizes.threads
+    waking = WAKING * (sizes.threads + 2) / 4 if sizes.threads > 1 else 0
+    return (turns + late) * task + adding + waking
+
+
+def _ways(most_tasks: int, models: int) -> Iterator[tuple[int, int, int]]:
+    """Tasks, members and threads. A team's members must all have a thread at once."""
+    cores = count_cores()
+    for threads in sorted({cores, *(2**n for n in range(cores.bit_length()))}):
+        for members in range(1, min(threads, LARGEST_TEAM) + 1):
+            teams = threads // members
+            for turns in 1, 2, 4:
+                tasks = max(1, min(turns * teams // max(models, 1), most_tasks))
+                yield tasks, members, min(teams, max(models, 1) * tasks) * members
+
+
+def _most_tasks(time: int, rows: int, cost: Cost, models: int) -> int:
+    """For each model. So memory does not grow with the number of cores."""
+    room = max(TASKS_FLOATS // max(models, 1), time * rows * cost.token_floats // 2)
+    return (room - cost.weights) // max(1, cost.task_floats)

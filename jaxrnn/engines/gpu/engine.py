@@ -1,5 +1,6 @@
 """The JAX side of the GPU engine. The kernel has what is sequential, and XLA the large products."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -7,20 +8,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrnn.engines import xla
-from jaxrnn.engines.common import Loop, Operands, Results
+from jaxrnn.engines.common import Loop, Operands, Results, in_turn, shaped
 from jaxrnn.engines.gpu import plan
 from jaxrnn.engines.gpu.launch import launch
 from jaxrnn.engines.gpu.pointwise import check_operations
-from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import standalone
 from jaxrnn.graphs.vectors import vectorised
 
 
-def run(loop: Loop, operands: Operands) -> Results:
+def run(loop: Loop, operands: Operands, stacked: int = 0) -> Results:
     """The engine: the scan's, with a kernel in place of its loop."""
-    if 0 in operands.live.shape:  # There is nothing to launch.
-        return xla.run(loop, operands)
-    return xla.run(loop, operands, xla.ON_ACCELERATOR._replace(walk=_walk))
+    empty = 0 in operands.live.shape  # Then there is nothing to launch.
+    arrangement = xla.ON_ACCELERATOR._replace(walk=xla.walk if empty else _walk)
+    return in_turn(functools.partial(xla.run, loop, arrangement=arrangement), operands, stacked)
 
 
 def _walk(loop: Loop, operands: Operands) -> Results:
@@ -35,10 +35,6 @@ def _walk(loop: Loop, operands: Operands) -> Results:
     def flat(arrays: Sequence[Array], *axes: int) -> list[Array]:
         return [array.reshape(*axes, -1) for array in arrays]
 
-    def shaped(arrays: Sequence[Array], nodes: Sequence[Node], *axes: int) -> tuple[Array, ...]:
-        pairs = zip(arrays, nodes, strict=True)
-        return tuple(array.reshape(axes + one.shape).astype(one.dtype) for array, one in pairs)
-
     carry, outputs = launch(
         program,
         plan.choose(program),
@@ -51,8 +47,8 @@ def _walk(loop: Loop, operands: Operands) -> Results:
     )
     outputs = [outputs[program.outputs.index(one)] for one in vectors.program.outputs]
     return Results(
-        shaped(carry, loop.program.carry, *batch),
-        shaped(outputs, loop.program.outputs, time, *batch),
+        shaped(carry, loop.program.carry, batch),
+        shaped(outputs, loop.program.outputs, (time, *batch)),
         (),
         (),
     )
