@@ -93,7 +93,7 @@ def scan(
     )
     settings = _settings(implementation, reverse, time_major, checkpoint_every)
     if frames is None:
-        rows = _batch_of(layer, initial_carry, seq_lengths)
+        rows = batch_of(layer, initial_carry, seq_lengths)
         steps = _as_length(length)
         frames = (steps, *rows) if time_major else (*rows, steps)
     batch = list(frames)
@@ -159,7 +159,7 @@ def step(
             "needs frames that have not come yet. Use `scan` on the whole sequence."
         )
     inputs, batch = arguments.as_inputs("inputs", inputs, layer, _FRAME_AXES)
-    batch = _batch_of(layer, carry, reset if mask is None else mask) if batch is None else batch
+    batch = batch_of(layer, carry, reset if mask is None else mask) if batch is None else batch
     settings = _settings(implementation, reverse=False, time_major=True, checkpoint_every=None)
     settings = settings._replace(inline=inside_step_fn.value)
     next_carry, output = _step(
@@ -216,7 +216,7 @@ def _as_length(length: Any) -> Any:
     )
 
 
-def _batch_of(layer: Layer, carry: Carry | None, per_row: Any) -> Shape:
+def batch_of(layer: Layer, carry: Carry | None, per_row: Any) -> Shape:
     """Without inputs, the batch axes are the carry's, or else those of `per_row`."""
     shapes: dict[Shape, str] = {}
 

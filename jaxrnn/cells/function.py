@@ -98,6 +98,10 @@ class FunctionCell(Pytree):
 
         return with_fields(self, params=jax.tree.map(hold, self.params))
 
+    def as_given(self) -> "FunctionCell":
+        """The inverse of `traceable`."""
+        return with_fields(self, params=self._plain_params())
+
     def _plain_params(self) -> Any:
         return jax.tree.map(
             lambda v: v.value if _is_static(v) else v, self.params, is_leaf=_is_static

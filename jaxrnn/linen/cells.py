@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from typing import Any
 
 import jax
 from flax import linen
 from jax import Array
-from jaxtyping import ArrayLike, Bool, Float
+from jaxtyping import ArrayLike, Bool, PyTree
 
 from jaxrnn import checks
 from jaxrnn.cells import Carry
@@ -24,25 +25,37 @@ class _Step(LayerModule, linen.RNNCellBase):
     def __call__(
         self,
         carry: Carry | None,
-        inputs: Float[ArrayLike, "*batch features"],
+        inputs: PyTree[ArrayLike] = None,
         *,
         mask: Bool[ArrayLike, "*batch"] | None = None,
         reset: Bool[ArrayLike, "*batch"] | None = None,
+        reset_to: Carry | None = None,
         deterministic: bool | None = None,
-    ) -> tuple[Carry, Array]:
+    ) -> tuple[Carry, Any]:
         """Returns `(carry, output)`, with the carry in the dtype it came in. See `jaxrnn.step`."""
-        options = {"mask": mask, "reset": reset, "deterministic": deterministic}
+        options = {
+            "mask": mask,
+            "reset": reset,
+            "reset_to": reset_to,
+            "deterministic": deterministic,
+        }
         return calls.run_step(self, self._layer(inputs), self._next_key, carry, inputs, **options)
 
     @linen.nowrap
     def initialize_carry(self, rng: Array, input_shape: tuple[int, ...]) -> Carry:
-        """A carry for frames of this shape: zeros, or what `carry_init` draws from `rng`."""
-        input_shape = calls.as_input_shape(input_shape)
+        """A carry for frames of this shape: the layer's start, or what `carry_init` draws.
+
+        A learned start comes from the module's parameters, so ask for it inside `apply`.
+        """
+        batch = calls.batch_in(input_shape, self.num_feature_axes)
         if self.carry_init is not None:
             checks.check_key(rng, "rng")
         keys = (jax.random.fold_in(rng, index) for index in itertools.count())
-        form = self._form(input_shape[-1])
-        return calls.initial_carry(self, form, input_shape, self.carry_init, keys.__next__)
+        if self.scope is not None and self.has_variable("params", "weights"):
+            layer = self.layer_from(self.variables["params"])
+        else:
+            layer = self._form_for(input_shape)
+        return calls.initial_carry(self, layer, batch, self.carry_init, keys.__next__)
 
     @property
     def num_feature_axes(self) -> int:
@@ -51,6 +64,10 @@ class _Step(LayerModule, linen.RNNCellBase):
 
 class RecurrentCell(Given, _Step):
     """Any layer that reads forward, with Flax's cell protocol. `init` returns its weights."""
+
+    @property
+    def num_feature_axes(self) -> int:
+        return calls.num_feature_axes(self._form_for(()))
 
 
 class GRUCell(FreshGRU, _Step):

@@ -5,7 +5,7 @@ from typing import Any
 
 from flax import linen
 from jax import Array
-from jaxtyping import ArrayLike, Bool, Float, Integer
+from jaxtyping import ArrayLike, Bool, Integer, PyTree
 
 from jaxrnn.cells import Carry
 from jaxrnn.layers import Layer
@@ -25,8 +25,9 @@ class _Sequence(LayerModule):
     @linen.compact
     def __call__(
         self,
-        inputs: Float[ArrayLike, "*batch time features"],
+        inputs: PyTree[ArrayLike] = None,
         *,
+        length: int | None = None,
         initial_carry: Carry | None = None,
         seq_lengths: Integer[ArrayLike, "*batch"] | None = None,
         return_carry: bool | None = None,
@@ -35,18 +36,22 @@ class _Sequence(LayerModule):
         keep_order: bool | None = None,
         mask: Bool[ArrayLike, "*batch time"] | None = None,
         reset: Bool[ArrayLike, "*batch time"] | None = None,
+        reset_to: Carry | None = None,
+        return_carries: bool = False,
         deterministic: bool | None = None,
         init_key: Array | None = None,
     ) -> Any:
         """Returns `outputs`, or `(carry, outputs)` with `return_carry`. See `jaxrnn.scan`.
 
-        Flax's `Bidirectional` passes `init_key`. A carry of zeros has no use for it.
+        With `return_carries` it returns `(carry, outputs, carries)`. Flax's `Bidirectional` passes
+        `init_key`, for which a layer's start has no use.
         """
         return calls.run_sequence(
             self,
             self._layer(inputs),
             self._next_key,
             inputs,
+            length=length,
             initial_carry=initial_carry,
             seq_lengths=seq_lengths,
             return_carry=return_carry,
@@ -55,6 +60,8 @@ class _Sequence(LayerModule):
             keep_order=keep_order,
             mask=mask,
             reset=reset,
+            reset_to=reset_to,
+            return_carries=return_carries,
             deterministic=deterministic,
             checkpoint_every=self.checkpoint_every,
         )
@@ -74,9 +81,9 @@ class _Stacked(Fresh, _Sequence):
     dropout: float = 0.0
 
     @linen.nowrap
-    def _first_layer(self, key: Array, in_features: int, **form: Any) -> Layer:
+    def _draw(self, key: Array, in_features: int, **form: Any) -> Layer:
         form = {name: getattr(self, name) for name in ("num_layers", "bidirectional", "dropout")}
-        return super()._first_layer(key, in_features, **form)
+        return super()._draw(key, in_features, **form)
 
 
 class GRU(_Stacked, FreshGRU):

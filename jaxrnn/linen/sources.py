@@ -1,6 +1,7 @@
 """Where a Linen module gets its first weights: drawn afresh from its fields, or a given layer."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -14,7 +15,7 @@ from jax.typing import DTypeLike
 from jaxrnn import cells, checks
 from jaxrnn.cells.activations import Activation
 from jaxrnn.layers import Layer, check_layer
-from jaxrnn.linen.base import LayerModule
+from jaxrnn.linen.base import LayerModule, unboxed
 from jaxrnn.modules import weights
 
 
@@ -48,7 +49,23 @@ class Fresh(LayerModule):
         super().__post_init__()
 
     @linen.nowrap
-    def _first_layer(self, key: Array, in_features: int, **form: Any) -> Layer:
+    def _first_layer(self, key: Array, inputs: Any) -> Layer:
+        if not (shape := checks.as_array("inputs", inputs).shape):
+            raise ValueError("`inputs` must have an axis of features, got one number.")
+        return self._draw(key, shape[-1])
+
+    @linen.nowrap
+    def _form(self, stored: Mapping[tuple[str, ...], Any]) -> Layer | None:
+        # The first path in order is in the bottom layer, which reads the inputs.
+        bottom = min((path for path in stored if path[-1] == "w_x"), default=None)
+        return bottom and self._form_for(stored[bottom].shape[:1])
+
+    @linen.nowrap
+    def _form_for(self, input_shape: tuple[int, ...]) -> Layer:
+        return unboxed(jax.eval_shape(lambda: self._draw(jax.random.key(0), input_shape[-1])))
+
+    @linen.nowrap
+    def _draw(self, key: Array, in_features: int, **form: Any) -> Layer:
         names = [field.name for field in dataclasses.fields(self) if "for_cell" in field.metadata]
         options = {name: value for name in names if (value := getattr(self, name)) is not None}
         return weights.draw_layer(
@@ -83,9 +100,17 @@ class Given(LayerModule):
     layer: Layer
 
     @linen.nowrap
-    def _first_layer(self, key: Array, in_features: int) -> Layer:
-        check_layer("layer", self.layer)
+    def _first_layer(self, key: Array, inputs: Any) -> Layer:
         return self.layer
+
+    @linen.nowrap
+    def _form(self, stored: Mapping[tuple[str, ...], Any]) -> Layer:
+        return self._form_for(())
+
+    @linen.nowrap
+    def _form_for(self, input_shape: tuple[int, ...]) -> Layer:
+        check_layer("layer", self.layer)
+        return unboxed(self.layer)
 
 
 def _unbox(value: Any) -> tuple[Array, weights.Box]:

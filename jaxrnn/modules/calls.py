@@ -10,11 +10,12 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxrnn import arguments, checks, ragged
-from jaxrnn.cells import Carry
+from jaxrnn.cells import Carry, Cell, FunctionCell
 from jaxrnn.engines import Implementation, sharding
 from jaxrnn.graphs.evaluation import vary_over
-from jaxrnn.layers import Layer, noise_sources
-from jaxrnn.sequence import scan, step
+from jaxrnn.layers import Layer, first_cell, noise_sources
+from jaxrnn.plain import plain, restored
+from jaxrnn.sequence import batch_of, initialize_carry, scan, step
 
 
 class Module(Protocol):
@@ -30,14 +31,16 @@ def run_sequence(
     module: Module, layer: Layer, next_key: Callable[[], Array], inputs: Any, **given: Any
 ) -> Any:
     """`scan`, called like Flax's `RNN`. `None` stands for the module's own default."""
-    for name in ("return_carry", "time_major", "reverse", "keep_order"):
-        given[name] = _switch(module, name, given[name])
+    given |= switches(module, given)
     return_carry, keep_order = given.pop("return_carry"), given.pop("keep_order")
-    inputs = _as_inputs(module, layer, inputs, arguments.sequence_axes(given["time_major"]))
-    carry, outputs = scan(layer, inputs, **_options(module, layer, next_key, given))
+    axes = arguments.sequence_axes(given["time_major"])
+    inputs, frames = _as_inputs(module, layer, inputs, axes)
+    carry, *steps = scan(layer, inputs, **_options(module, layer, next_key, given))
     if given["reverse"] and not keep_order:
-        outputs = _in_reading_order(outputs, given["seq_lengths"], given["time_major"])
-    return (carry, outputs) if return_carry else outputs
+        lengths = given["seq_lengths"]
+        rank = len(frames) - 1 if frames else len(batch_of(layer, given["initial_carry"], lengths))
+        steps = turned(steps, lengths, 0 if given["time_major"] else rank)
+    return (carry, *steps) if return_carry or given["return_carries"] else steps[0]
 
 
 def run_step(
@@ -47,45 +50,76 @@ def run_step(
     carry: Any,
     frame: Any,
     **given: Any,
-) -> tuple[Carry, Array]:
+) -> tuple[Carry, Any]:
     """`step`, with the carry returned in the type that it came in, as Flax's `RNN` needs."""
-    frame = _as_inputs(module, layer, frame, ("*batch", "features"))
+    frame, _ = _as_inputs(module, layer, frame, ("*batch", "features"))
     stepped, output = step(layer, carry, frame, **_options(module, layer, next_key, given))
     return stepped if carry is None else jax.tree.map(_as_given, stepped, carry), output
 
 
-def as_input_shape(value: Any) -> tuple[Any, ...]:
-    """Checks the `input_shape` of Flax's `initialize_carry`."""
-    if not isinstance(value, tuple | list) or not value:
+def num_feature_axes(layer: Layer) -> int:
+    """The axes of one row's frame. Of several arrays, the one with the most axes counts."""
+    if isinstance(cell := first_cell(layer), FunctionCell):
+        return max((array.ndim for array in jax.tree.leaves(cell.frame)), default=0)
+    return 1
+
+
+def batch_in(input_shape: Any, feature_axes: int) -> tuple[Any, ...]:
+    """Checks the `input_shape` of Flax's `initialize_carry`, and returns its batch axes."""
+    if not isinstance(input_shape, tuple | list) or len(input_shape) < feature_axes:
         raise TypeError(
             "`input_shape` must be the shape of a frame, (*batch, features), got "
-            f"{checks.show(value)}. NNX takes it first, and Linen after the key."
+            f"{checks.show(input_shape)}. NNX takes it first, and Linen after the key."
         )
-    return tuple(
+    sizes = tuple(
         size if jax.export.is_symbolic_dim(size) else checks.int_at_least(0, "input_shape", size)
-        for size in value
+        for size in input_shape
     )
+    return sizes[: len(sizes) - feature_axes]
 
 
 def initial_carry(
     module: Module,
     layer: Layer,
-    input_shape: tuple[int, ...],
+    batch: tuple[int, ...],
     carry_init: Callable[..., Array] | None,
     next_key: Callable[[], Array],
 ) -> Carry:
-    """Flax's `initialize_carry`. The layer's weights need only have shapes and dtypes."""
-    dtype = jnp.promote_types(module.dtype or _param_dtype(layer), jnp.float32)
+    """Flax's `initialize_carry`. A `Cell`'s weights need only have shapes and dtypes."""
 
-    def part(width: int) -> Array:
-        shape = (*input_shape[:-1], width)
-        if carry_init is None:
-            array = jnp.zeros(shape, dtype)
+    def part(row: int | jax.ShapeDtypeStruct, start: Array) -> Array:
+        if isinstance(row, int):
+            start = start.astype(jnp.promote_types(module.dtype or _cell_dtype(layer), jnp.float32))
+        if carry_init is None or not jnp.issubdtype(start.dtype, jnp.inexact):
+            array = lax.broadcast(start, batch)
         else:
-            array = checks.draw("carry_init", carry_init, next_key(), shape, dtype)
+            shape = (*batch, *start.shape)
+            array = checks.draw("carry_init", carry_init, next_key(), shape, start.dtype)
         return vary_over(jax.sharding.get_abstract_mesh().manual_axes, array)
 
-    return jax.tree.map(part, layer.carry_features)
+    layer = arguments.as_layer(layer)
+    return jax.tree.map(part, layer.carry_features, initialize_carry(layer))
+
+
+def switches(module: Any, given: dict[str, Any]) -> dict[str, bool]:
+    """The options of Flax's `RNN` for which a call may override the module."""
+    names = "return_carry", "time_major", "reverse", "keep_order"
+    return {name: _switch(module, name, given[name]) for name in names}
+
+
+def turned(sequences: Any, seq_lengths: Any, time_axis: int) -> Any:
+    """A pytree of sequences, with the steps inside each row's length in reverse order."""
+    if seq_lengths is None:
+        return jax.tree.map(lambda array: lax.rev(array, [time_axis]), sequences)
+    lengths = checks.as_integers("seq_lengths", seq_lengths)
+
+    def turn(array: Array) -> Array:
+        rows = jnp.moveaxis(array, time_axis, lengths.ndim)
+        flat = rows.reshape(math.prod(lengths.shape), *rows.shape[lengths.ndim :])
+        flat = ragged.reverse_padded(flat, lengths.ravel())
+        return jnp.moveaxis(flat.reshape(rows.shape), lengths.ndim, time_axis)
+
+    return restored(jax.tree.map(turn, plain(sequences)))
 
 
 def _switch(module: Module, name: str, given: Any) -> bool:
@@ -104,30 +138,31 @@ def _options(
     }
 
 
-def _param_dtype(layer: Layer) -> Any:
-    return jnp.result_type(*(weight.dtype for weight in jax.tree.leaves(layer)))
+def _cell_dtype(layer: Layer) -> Any:
+    """The widest dtype among the weights of the `Cell`s. A step function's are its own affair."""
+    nodes = jax.tree.leaves(layer, lambda node: isinstance(node, FunctionCell))
+    return jnp.result_type(*(node.dtype for node in nodes if not isinstance(node, FunctionCell)))
 
 
-def _as_inputs(module: Module, layer: Layer, value: Any, axes: tuple[str, ...]) -> Array:
-    """Checks the inputs, and casts them to the module's dtype."""
-    inputs, _ = arguments.as_inputs("inputs", value, layer, axes)
-    if module.dtype is None:
-        return inputs.astype(jnp.promote_types(inputs.dtype, _param_dtype(layer)))
-    checks.check_floating_dtype("dtype", module.dtype)
-    return inputs.astype(module.dtype)
+def _as_inputs(
+    module: Module, layer: Layer, value: Any, axes: tuple[str, ...]
+) -> tuple[Any, arguments.Shape | None]:
+    """As `arguments.as_inputs`, with the floats cast to the module's dtype."""
+    inputs, frames = arguments.as_inputs("inputs", value, layer, axes)
+    if (dtype := module.dtype) is not None:
+        checks.check_floating_dtype("dtype", dtype)
+    elif isinstance(first_cell(layer), Cell):
+        dtype = jnp.promote_types(inputs.dtype, _cell_dtype(layer))
+    else:
+        return inputs, frames
+    return jax.tree.map(lambda a: a.astype(dtype) if _is_floating(a) else a, inputs), frames
 
 
 def _as_given(new: Array, given: Any) -> Array:
-    if not (hasattr(given, "dtype") and jnp.issubdtype(given.dtype, jnp.floating)):
+    if not (_is_floating(given) and _is_floating(new)):
         return new
     return sharding.shard_like(given, new.astype(jax.dtypes.canonicalize_dtype(given.dtype)))
 
 
-def _in_reading_order(outputs: Array, seq_lengths: Any, time_major: bool) -> Array:
-    time_axis = 0 if time_major else outputs.ndim - 2
-    if seq_lengths is None:
-        return lax.rev(outputs, [time_axis])
-    rows = jnp.moveaxis(outputs, time_axis, -2)
-    flat = rows.reshape(math.prod(rows.shape[:-2]), *rows.shape[-2:])
-    turned = ragged.reverse_padded(flat, checks.as_integers("seq_lengths", seq_lengths).ravel())
-    return jnp.moveaxis(turned.reshape(rows.shape), -2, time_axis)
+def _is_floating(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxrnn import checks
@@ -23,6 +24,14 @@ INITIALISERS = {
     "b_x": "bias_init",
     "b_h": "bias_init",
 }
+
+
+def is_trained(leaf: Any) -> bool:
+    """Whether a leaf of a layer can have a gradient. A step function's `params` may hold others."""
+    dtype = getattr(leaf, "dtype", None)
+    return (
+        isinstance(leaf, float | complex) if dtype is None else jnp.issubdtype(dtype, jnp.inexact)
+    )
 
 
 def draw_layer(

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxrnn import checks
-from jaxrnn.cells import Cell
+from jaxrnn import arguments, checks
+from jaxrnn.cells import Cell, FunctionCell
 from jaxrnn.engines import Implementation
 from jaxrnn.layers import Layer, check_layer_type, noise_sources
 from jaxrnn.modules import weights
@@ -32,9 +33,9 @@ class LayerModule(nnx.Module):
         if dtype is not None:
             checks.check_floating_dtype("dtype", dtype)
         check_layer_type("layer", layer)
+        layer = _map_functions(FunctionCell.traceable, layer)
         self.weights = nnx.data(jax.tree.map(_as_param, layer, is_leaf=_is_param))
-        layer = self.layer
-        layer.check()
+        layer = arguments.as_layer(self.layer)
         # A module without noise holds no stream, so calling it changes nothing.
         noisy = rngs is not None and noise_sources(layer)
         self.rngs = stream_of(rngs, "dropout").fork() if noisy else None
@@ -45,7 +46,8 @@ class LayerModule(nnx.Module):
     @property
     def layer(self) -> Layer:
         """The current weights as a plain layer, for `jaxrnn.scan` and `jaxrnn.step`."""
-        return jax.tree.map(lambda param: param[...], self.weights, is_leaf=_is_param)
+        layer = jax.tree.map(lambda param: param[...], self.weights, is_leaf=_is_param)
+        return _map_functions(FunctionCell.as_given, layer)
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """Lets `nnx.view` turn noise on and off.
@@ -135,4 +137,18 @@ def _is_param(node: Any) -> bool:
 
 
 def _as_param(weight: Any) -> nnx.Variable:
-    return weight if _is_param(weight) else nnx.Param(weight)
+    if _is_param(weight):
+        return weight
+    kind = nnx.Param if weights.is_trained(weight) else nnx.Variable
+    return kind(jnp.asarray(weight))
+
+
+def _map_functions(change: Callable[[FunctionCell], FunctionCell], layer: Layer) -> Layer:
+    def is_part(node: Any) -> bool:
+        return isinstance(node, FunctionCell | nnx.Variable)
+
+    return jax.tree.map(
+        lambda node: change(node) if isinstance(node, FunctionCell) else node,
+        layer,
+        is_leaf=is_part,
+    )

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
-from jaxtyping import ArrayLike, Bool, Float
+from jaxtyping import ArrayLike, Bool, PyTree
 
 from jaxrnn import cells
 from jaxrnn.cells import Carry
@@ -21,7 +21,7 @@ class RecurrentCell(LayerModule, nnx.RNNCellBase):
 
     Args:
         layer: Its weights become the module's parameters.
-        carry_init: Draws the carry in `initialize_carry`, which is zeros by default.
+        carry_init: Draws the carry in `initialize_carry`, which by default is the layer's start.
         dtype: As for `Recurrent`, as are the rest.
     """
 
@@ -47,15 +47,21 @@ class RecurrentCell(LayerModule, nnx.RNNCellBase):
     def __call__(
         self,
         carry: Carry | None,
-        inputs: Float[ArrayLike, "*batch features"],
+        inputs: PyTree[ArrayLike] = None,
         *,
         mask: Bool[ArrayLike, "*batch"] | None = None,
         reset: Bool[ArrayLike, "*batch"] | None = None,
+        reset_to: Carry | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
-    ) -> tuple[Carry, Array]:
+    ) -> tuple[Carry, Any]:
         """Returns `(carry, output)`, with the carry in the dtype it came in. See `jaxrnn.step`."""
-        options = {"mask": mask, "reset": reset, "deterministic": deterministic}
+        options = {
+            "mask": mask,
+            "reset": reset,
+            "reset_to": reset_to,
+            "deterministic": deterministic,
+        }
         return calls.run_step(self, self.layer, self._noise_keys(rngs), carry, inputs, **options)
 
     def initialize_carry(
@@ -71,13 +77,13 @@ class RecurrentCell(LayerModule, nnx.RNNCellBase):
                 raise ValueError("A `carry_init` needs `rngs`.")
             return rngs() if isinstance(rngs, nnx.RngStream) else stream_of(rngs, "carry")()
 
-        input_shape = calls.as_input_shape(input_shape)
+        batch = calls.batch_in(input_shape, self.num_feature_axes)
         carry_init = self.carry_init if carry_init is None else carry_init
-        return calls.initial_carry(self, self.layer, input_shape, carry_init, next_key)
+        return calls.initial_carry(self, self.layer, batch, carry_init, next_key)
 
     @property
     def num_feature_axes(self) -> int:
-        return 1
+        return calls.num_feature_axes(self.weights)
 
 
 class _FreshCell(RecurrentCell):

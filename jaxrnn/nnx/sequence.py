@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import ArrayLike, Bool, Float, Integer
+from jaxtyping import ArrayLike, Bool, Integer, PyTree
 
 from jaxrnn import cells
 from jaxrnn.cells import Carry
@@ -20,7 +20,8 @@ class Recurrent(LayerModule):
     Args:
         layer: Its weights become the module's parameters.
         dtype: What inputs are cast to, and so the dtype of the products and the outputs. By
-            default, as in Flax, the wider of the dtypes of the inputs and the weights.
+            default, as in Flax, the wider of the dtypes of the inputs and the weights; a
+            `FunctionCell` gets its inputs as they are.
         time_major: The default for calls, as are the next four.
         return_carry: Whether a call returns `(carry, outputs)`.
         reverse: Whether to read from the end.
@@ -58,8 +59,9 @@ class Recurrent(LayerModule):
 
     def __call__(
         self,
-        inputs: Float[ArrayLike, "*batch time features"],
+        inputs: PyTree[ArrayLike] = None,
         *,
+        length: int | None = None,
         initial_carry: Carry | None = None,
         seq_lengths: Integer[ArrayLike, "*batch"] | None = None,
         return_carry: bool | None = None,
@@ -68,15 +70,21 @@ class Recurrent(LayerModule):
         keep_order: bool | None = None,
         mask: Bool[ArrayLike, "*batch time"] | None = None,
         reset: Bool[ArrayLike, "*batch time"] | None = None,
+        reset_to: Carry | None = None,
+        return_carries: bool = False,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> Any:
-        """Returns `outputs`, or `(carry, outputs)` with `return_carry`. See `jaxrnn.scan`."""
+        """Returns `outputs`, or `(carry, outputs)` with `return_carry`. See `jaxrnn.scan`.
+
+        With `return_carries` it returns `(carry, outputs, carries)`.
+        """
         return calls.run_sequence(
             self,
             self.layer,
             self._noise_keys(rngs),
             inputs,
+            length=length,
             initial_carry=initial_carry,
             seq_lengths=seq_lengths,
             return_carry=return_carry,
@@ -85,6 +93,8 @@ class Recurrent(LayerModule):
             keep_order=keep_order,
             mask=mask,
             reset=reset,
+            reset_to=reset_to,
+            return_carries=return_carries,
             deterministic=deterministic,
             checkpoint_every=self.checkpoint_every,
         )
