@@ -17,6 +17,8 @@ _LINEAR = {
     "scatter-add": slice(0, 3, 2),
     "select_n": slice(1, None),
 }
+# Small sums are taken before these too. Not before a join: a product has mostly stored it already.
+_BEFORE_THESE = {*MOVES, "convert_element_type", "reduce_sum"} - {"concatenate", "stack"}
 
 
 def without(results: Sequence[Node], zeros: Collection[Node]) -> tuple[Node, ...]:
@@ -53,7 +55,7 @@ def with_early_sums(program: Program) -> Program:
         elif varying and all(map(is_floating, [one, *varying])) and _is_linear(one, varying):
             if not large.isdisjoint(varying):
                 large.add(one)
-            if one in large or one.op in (*MOVES, "convert_element_type", "reduce_sum"):
+            if one in large or one.op in _BEFORE_THESE:
                 passes.add(one)
 
     sums, pending, seen = [], list(reversed(program.sums)), set()

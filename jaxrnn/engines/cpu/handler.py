@@ -88,7 +88,7 @@ class Worker(NamedTuple):
 class Kernel:
     """A function of arrays that runs on several workers.
 
-    Under `vmap`, every array gets further first axes. Each *model* along those has workers of its own.
+    Under `vmap`, every array gets further first axes. Each *model* there has its own workers.
 
     Attributes:
         name: Begins the name of the custom call.
