@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxrnn import arguments
+from jaxrnn import arguments, pairing
 from jaxrnn.cells import Carry, Cell, FunctionCell, noise
+from jaxrnn.engines.common import where
 from jaxrnn.layers import Bidirectional, Layer, Residual, Reversed, Stack
 from jaxrnn.merging import merged
 from jaxrnn.resets import Flags
@@ -38,6 +39,9 @@ def run_layer(
         directed = call._replace(settings=settings)
         return run_layer(f"{name}.{field}", inner, own, inputs, flags, subkey, directed)
 
+    def run_one(cell: Layer, carry: Carry | None, inputs: Any, flags: Flags) -> Ran:
+        return run_layer(f"{name}.forward", cell, (carry, None), inputs, flags, None, call)
+
     def together(parts: list[Ran], outputs: Any) -> Ran:
         carry, _, carries = zip(*parts, strict=True)
         return Ran(carry, outputs, carries if call.return_carries else None)
@@ -52,12 +56,14 @@ def run_layer(
             ran = run("layer", layer.layer, inputs, None)
             doing = f"`{name}` is a `Residual`, which adds its inputs to its outputs"
             outputs = merged("sum", inputs, ran.outputs, flags.live.ndim, doing)
-            return ran._replace(
-                outputs=_where_live(outputs, flags.live) if call.masked else outputs
-            )
+            return ran._replace(outputs=where(flags.live if call.masked else None, outputs))
         case Bidirectional():
-            forward = run("forward", layer.forward, inputs, 0)
-            backward = run("backward", layer.backward, inputs, 1, turn=True)
+            if pairing.can_pair(layer, starts[0], flags, key, call):
+                axis = call.settings.time_axis(flags.live.ndim - 1)
+                forward, backward = pairing.run_pair(run_one, layer, starts[0], inputs, flags, axis)
+            else:
+                forward = run("forward", layer.forward, inputs, 0)
+                backward = run("backward", layer.backward, inputs, 1, turn=True)
             doing = f"`{name}` merges its directions' outputs with `merge={layer.merge!r}`"
             outputs = merged(layer.merge, forward.outputs, backward.outputs, flags.live.ndim, doing)
             return together([forward, backward], outputs)
@@ -72,19 +78,10 @@ def run_layer(
             return together(parts, inputs)
 
 
-def _where_live(outputs: Any, live: Array) -> Any:
-    def select(array: Array) -> Array:
-        return jnp.where(jnp.expand_dims(live, range(live.ndim, array.ndim)), array, 0)
-
-    return jax.tree.map(select, outputs)
-
-
 def _dropped(inputs: Any, rate: float, key: Array, frames: tuple[int, ...], call: Call) -> Any:
     """Dropout on each floating array."""
-    (arrays, structure), time_axis = (
-        jax.tree.flatten(inputs),
-        call.settings.time_axis(len(frames) - 1),
-    )
+    arrays, structure = jax.tree.flatten(inputs)
+    time_axis = call.settings.time_axis(len(frames) - 1)
     wanted = [
         noise.Mask(1 - rate, frames[time_axis], math.prod(array.shape[len(frames) :]))
         if jnp.issubdtype(array.dtype, jnp.inexact)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxrnn.engines import xla
+from jaxrnn.engines import parallel, xla
 from jaxrnn.engines.choices import ASKED_FOR
 from jaxrnn.engines.common import Implementation, Loop, Operands, Results
 from jaxrnn.graphs.vocabulary import Unsupported
@@ -31,7 +31,8 @@ class Engines(NamedTuple):
 
 def engines(implementation: Implementation, platform: str) -> Engines:
     """For "cpu", "cuda" or any "other" platform."""
-    arrangement = xla.ON_CPU if platform == "cpu" else xla.ON_ACCELERATOR
+    on_gpu = xla.ON_ACCELERATOR._replace(walk=parallel.walk)
+    arrangement = {"cpu": xla.ON_CPU, "cuda": on_gpu}.get(platform, xla.ON_ACCELERATOR)
     scan = functools.partial(xla.run, arrangement=arrangement)
     if implementation == "xla":
         return Engines(scan)

@@ -20,6 +20,7 @@ Differentiation:
 
 On the way to a kernel:
 
+    affine       finds a cycle whose steps can be composed, and so run in parallel
     vocabulary   the operations that kernels have
     elementary   the others, in terms of those
     vectors      arrays become flat vectors,
