@@ -17,7 +17,9 @@ from jaxrnn.layers import Bidirectional
 from jaxrnn.resets import Flags
 from jaxrnn.running import Call, Ran
 
-FEWEST_STEPS = 32  # With fewer, stacking the two cells' weights takes longer than it saves.
+# Otherwise stacking the two cells' weights takes longer than it saves. And a team of cores shares
+# a large cell's row anyway.
+FEWEST_STEPS, MOST_WEIGHTS = 64, 150_000
 
 
 def can_pair(layer: Bidirectional, carry: Any, flags: Flags, key: Array | None, call: Call) -> bool:
@@ -27,7 +29,8 @@ def can_pair(layer: Bidirectional, carry: Any, flags: Flags, key: Array | None, 
     on_kernel = call.settings.implementation in ("auto", "kernel")
     cells = isinstance(layer.forward, Cell | FunctionCell) and _alike(layer.forward, layer.backward)
     plain = key is None and flags.reset is None and (carry is None or _alike(*carry))
-    return one_long_row and on_kernel and cells and plain
+    small = sum(weight.size for weight in jax.tree.leaves(layer.forward)) <= MOST_WEIGHTS
+    return one_long_row and on_kernel and cells and small and plain
 
 
 def run_pair(

@@ -61,8 +61,8 @@ def test_dropout_depends_on_the_key_alone():
     "options", [{}, {"reverse": True, "time_major": True, "drop_states": True}]
 )
 def test_the_directions_of_one_long_row_share_a_call(options):
-    case = Case(("bidirectional", "lstm", "lstm"), batch=(1,), time=40, flags=("mask",))
-    other = Case("lstm", batch=(1,), time=40, seed=1)  # As wide as the forward cell.
+    case = Case(("bidirectional", "lstm", "lstm"), batch=(1,), time=70, flags=("mask",))
+    other = Case("lstm", batch=(1,), time=70, seed=1)  # As wide as the forward cell.
     case.layer = jaxrnn.Bidirectional(case.layer.forward, other.layer)
     case.weights, case.carry = (case.weights[0], other.weights), (case.carry[0], other.carry)
     case.d_carry, case.d_outputs = (case.d_carry[0], other.d_carry), case.d_outputs[..., :38]

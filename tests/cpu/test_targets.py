@@ -59,7 +59,7 @@ def test_16_bit_operands_are_rounded_as_on_the_scan(dtype, target, patch):
 def test_every_tile_of_the_target_in_this_processors_instructions(target, patch):
     stand_in = targets.host()._replace(tile_panels=target.tile_panels)
     patch(targets, "host", lambda: stand_in)
-    # One row ends at each step, so every height occurs; 15 panels are 8 + 4 + 2 + 1.
+    # One row ends at each step, so every height occurs, in spans of unequal width.
     case = Case("lstm", batch=(13,), time=13, hidden=59, flags=())
     case.options["seq_lengths"] = lengths = case.live.cumsum(0)[:, 0]
     case.live = case.live.cumsum(1) <= lengths[:, None]
@@ -89,7 +89,7 @@ def test_no_tile_spills_its_sums(target):
     assembly = compiler.assembly(tiles.routine(target, 1 + target.has_bfloat16_dot), target)
     loops = re.findall(r"^(\.?LBB\w+):((?:\n\t.*)*?\s\1)$", assembly, re.MULTILINE)
     tile_loops = [body for _, body in loops if re.search(MULTIPLY_ADD[target], body)]
-    assert len(tile_loops) == sum(panels.bit_length() for panels in target.tile_panels)
+    assert len(tile_loops) == sum(target.tile_panels)
     for body in tile_loops:
         assert not re.search(r"mm\d+, .*\(%rsp\)|\(%rsp\), %[xyz]mm|q\d+, \[sp", body), body
 
@@ -97,7 +97,8 @@ def test_no_tile_spills_its_sums(target):
 @pytest.mark.parametrize(
     ("triple", "features", "expected"),
     [
-        (AVX2.triple, AVX512_BF16.needs, AVX512_BF16),
+        (AVX2.triple, AVX512_BF16.needs | {"sse4a"}, AVX512_BF16),
+        (AVX2.triple, AVX512_BF16.needs, AVX512),  # Intel's.
         (AVX2.triple, AVX512.needs, AVX512),
         (AVX2.triple, AVX2.needs | {"avx512f"}, AVX2),
         (NEON.triple, set(), NEON),

@@ -14,6 +14,9 @@ from jaxrnn.engines.cpu.tiles import Matrix, count_panels
 from jaxrnn.engines.cpu.tokens import Span
 from jaxrnn.engines.cpu.values import Index
 from jaxrnn.engines.cpu.walk import Walk
+from jaxrnn.graphs.program import Rate
+
+NARROW_PANELS = 5
 
 
 class View(NamedTuple):
@@ -34,6 +37,13 @@ class _Weight(NamedTuple):
     depth: int
     width: int
     small: bool
+    in_step: bool
+
+    @property
+    def narrow(self) -> bool:
+        """Whether one row would wait for each of its few sums, as in most backward passes."""
+        fits = self.in_step and count_panels(self.width) <= NARROW_PANELS
+        return fits and self.view.transposed and not self.form.rounds
 
     @property
     def can_stay_in_place(self) -> bool:
@@ -58,7 +68,9 @@ class Products:
         for rate, (product, (_, matrix, *bias), result) in planned:
             form, view = Format.of(product.params["rounding"], target), views[matrix.table]
             depth, width = product.operands[1].shape
-            weight = _Weight(matrix.table, view, form, depth, width, is_small(product, rate))
+            weight = _Weight(
+                matrix.table, view, form, depth, width, is_small(product, rate), rate is Rate.STEP
+            )
             self._weights[result], panels = weight, count_panels(weight.width)
             layout.buffers[matrix.table] = Buffer((view.size,))
             layout.buffers.update({b.table: Buffer((panels * PANEL,), b.table.dtype) for b in bias})
@@ -75,10 +87,8 @@ class Products:
         """Has the whole crew pack the matrices, before any task begins."""
         code = worker.code
         for weight, packed in self._packed.items():
-            copies, transposed = (
-                code.integer(packed.dimensions(worker.sizes)[0]),
-                weight.view.transposed,
-            )
+            copies = code.integer(packed.dimensions(worker.sizes)[0])
+            transposed = weight.view.transposed
             with code.when(copies > 0), worker.crew.phase(count_panels(weight.width)) as part:
                 first, stop = part.of(count_panels(weight.width))
                 source = self._in_place(worker, weight, 1)
@@ -89,19 +99,30 @@ class Products:
 
     def multiply(self, walk: Walk, product: InMemory, tokens: Span) -> None:
         """Runs a product for some consecutive tokens."""
-        worker, weight, (operand, _, *bias) = (
-            walk.worker,
-            self._weights[product.result],
-            product.operands,
-        )
-        code, form, depth, width = worker.code, weight.form, weight.depth, weight.width
-        start = Matrix(walk.start_of(bias[0].table), 0, PANEL) if bias else tiles.zeros(code)
-        right, panels = self._as_packed(worker, weight), code.integer(count_panels(width))
+        code, weight = walk.worker.code, self._weights[product.result]
         if weight.small:
-            with walk.each(tokens) as address:
-                rows = address(Place(product.result)), start, address(operand), right
-                tiles.multiply_row(worker.target, *rows, depth, count_panels(width))
-            return
+            self._row_by_row(walk, product, tokens)
+        elif weight.narrow:
+            one_row = code.integer(walk.worker.sizes.batch).equals(1)
+            with code.when(one_row):
+                self._row_by_row(walk, product, tokens)
+            with code.when(~one_row):
+                self._in_tiles(walk, product, tokens)
+        else:
+            self._in_tiles(walk, product, tokens)
+
+    def _row_by_row(self, walk: Walk, product: InMemory, tokens: Span) -> None:
+        worker, weight = walk.worker, self._weights[product.result]
+        with walk.each(tokens) as address:
+            out, left = address(Place(product.result)), address(product.operands[0])
+            views = out, _bias(walk, product), left, self._as_packed(worker, weight)
+            tiles.multiply_row(worker.target, *views, weight.depth, count_panels(weight.width))
+
+    def _in_tiles(self, walk: Walk, product: InMemory, tokens: Span) -> None:
+        worker, weight, operand = walk.worker, self._weights[product.result], product.operands[0]
+        code, form, depth, width = worker.code, weight.form, weight.depth, weight.width
+        start = _bias(walk, product)
+        right, panels = self._as_packed(worker, weight), code.integer(count_panels(width))
         in_place = weight.can_stay_in_place and worker.sizes.packs.equals(0)
         if in_place is not False:
             right = self._in_place(worker, weight, PANEL).if_(in_place, right)
@@ -137,3 +158,9 @@ class Products:
     def _as_packed(self, worker: Worker, weight: _Weight) -> Matrix:
         packed = self._packed[weight]
         return Matrix(worker.addresses[packed], PANEL, int(packed.shape[2]) * PANEL)
+
+
+def _bias(walk: Walk, product: InMemory) -> Matrix:
+    if len(product.operands) < 3:
+        return tiles.zeros(walk.worker.code)
+    return Matrix(walk.start_of(product.operands[2].table), 0, PANEL)

@@ -19,7 +19,7 @@ class Target(NamedTuple):
         triple: LLVM's name for the architecture and the operating system.
         cpu: LLVM's name for the oldest processor that has the instructions.
         needs: The features that a processor must have: that one's, and any on top.
-        tile_panels: For tiles of 1, 2, ... rows, the most panels that they may span: a power of 2.
+        tile_panels: For tiles of 1, 2, ... rows, the most panels that they may span.
             A tile needs 8 registers of sums to hide the latency of a multiply-add, and must leave
             some free for one row of weights and one broadcast value, or it spills.
     """
@@ -51,9 +51,9 @@ _V3 = frozenset({"avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 
 # A panel takes 1 of AVX-512's 32 registers, 2 of AVX2's 16, and 4 of NEON's 32.
-AVX512 = Target("AVX-512", _triple("x86_64"), "x86-64-v4", _V4, (8, 4, 4, 4, 4, 4))
+AVX512 = Target("AVX-512", _triple("x86_64"), "x86-64-v4", _V4, (12, 6, 4, 4, 4, 4))
 AVX512_BF16 = AVX512._replace(name="AVX-512 BF16", needs=_V4 | {"avx512bf16"})
-AVX2 = Target("AVX2", _triple("x86_64"), "x86-64-v3", _V3, (4, 2, 1, 1, 1, 1))
+AVX2 = Target("AVX2", _triple("x86_64"), "x86-64-v3", _V3, (6, 2, 1, 1, 1, 1))
 NEON = Target("NEON", _triple("aarch64"), "generic", frozenset(), (4, 2, 1, 1, 1))
 
 # With dot products of bytes, which only int8 weights use.
@@ -72,7 +72,10 @@ def runs_here(target: Target) -> bool:
 @functools.cache
 def host() -> Target:
     """The best target that this processor can run."""
-    for target in (AVX512_BF16, AVX512, AVX2, NEON):
+    # The bfloat16 dot product doubles the speed on AMD's, which alone have SSE4a. On Intel's it is
+    # reported to be slower than float32.
+    dot_pays = binding.get_host_cpu_features().get("sse4a")
+    for target in (AVX512_BF16,) * bool(dot_pays) + (AVX512, AVX2, NEON):
         if runs_here(target):
             return target
     raise Unsupported(f"this processor ({binding.get_host_cpu_name()}) has neither AVX2 nor NEON")

@@ -172,10 +172,12 @@ def _block(
     for height, limit in zip(heights, target.tile_panels, strict=True):
         widest = code.choose(tallest.equals(height), limit, widest)
 
-    panel, span = code.variable(0), code.variable(widest)
-    with code.while_(lambda: panel.value < panels):
-        with code.while_(lambda: panel.value + span.value > panels):
-            span.value //= 2
+    # Nor is a last narrow tile left over, whose few sums would each wait for itself.
+    spans = panels.ceil_div(widest)
+    narrow = panels // code.choose(spans > 0, spans, 1)
+    panel = code.variable(0)
+    with code.range(0, spans) as number:
+        span = code.choose(number < panels - narrow * spans, narrow + 1, narrow)
         row = code.variable(0)
         with code.range(0, tiles) as tile:
             height = code.choose(tile < taller_tiles, short + 1, short)
@@ -185,14 +187,15 @@ def _block(
                 start.from_(*corner),
                 left.from_(row.value, 0),
                 right.from_(0, panel.value),
-                right.from_(0, panel.value + span.value + (tile & (span.value - 1))),
+                right.from_(0, panel.value + span + tile.at_most(span - 1)),
             )
             for tile_rows in code.switch(height, heights):
-                spans = [2**n for n in range(target.tile_panels[tile_rows - 1].bit_length())]
-                for tile_panels in code.switch(span.value, spans):
+                for tile_panels in code.switch(
+                    span, range(1, target.tile_panels[tile_rows - 1] + 1)
+                ):
                     _tile(code, dot, *views, tile_rows, depth, tile_panels)
             row.value += height
-        panel.value += span.value
+        panel.value += span
 
 
 def _tile(
