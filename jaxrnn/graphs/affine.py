@@ -1,6 +1,6 @@
 """Finds whether the carry's cycle is elementwise and affine, so that steps can be composed."""
 
-from scipy import sparse
+import scipy  # Its modules load when they are first used.
 
 from jaxrnn.graphs.nodes import Node, dependents, ordered
 from jaxrnn.graphs.program import Program
@@ -20,8 +20,8 @@ def groups(program: Program) -> list[list[int]] | None:
     """
     given, count = set(program.inputs), len(program.carry)
     needs = [set(ordered([new], given)) for new in program.next_carry]
-    reads = sparse.csr_array([[old in needed for old in program.carry] for needed in needs])
-    reaches = sparse.csgraph.shortest_path(reads, unweighted=True) < count
+    reads = scipy.sparse.csr_array([[old in needed for old in program.carry] for needed in needs])
+    reaches = scipy.sparse.csgraph.shortest_path(reads, unweighted=True) < count
     # A group reaches all that an earlier one does, and itself too.
     order = sorted(range(count), key=lambda part: reaches[part].sum())
     found = dict.fromkeys(tuple(j for j in order if reaches[i, j] and reaches[j, i]) for i in order)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 import numpy as np
-from scipy import sparse
+import scipy  # Its modules load when they are first used.
 
 from jaxrnn.graphs.nodes import Node, ordered
 from jaxrnn.graphs.vocabulary import is_cheap
@@ -36,9 +36,11 @@ def choose(needed: Sequence[Node], varying: Collection[Node], free: Collection[N
         return []
 
     size, ends = 2 * len(nodes) + 2, np.array(list(edges), np.int32).T
-    capacity = sparse.csr_array((np.array(list(edges.values()), np.int32), ends), (size, size))
-    spare = capacity - sparse.csgraph.maximum_flow(capacity, source, sink).flow
-    near_sink = set(sparse.csgraph.breadth_first_order((spare > 0).T, sink, True, False))
+    capacity = scipy.sparse.csr_array(
+        (np.array(list(edges.values()), np.int32), ends), (size, size)
+    )
+    spare = capacity - scipy.sparse.csgraph.maximum_flow(capacity, source, sink).flow
+    near_sink = set(scipy.sparse.csgraph.breadth_first_order((spare > 0).T, sink, True, False))
     return [
         one for one, start in entry.items() if start + 1 in near_sink and start not in near_sink
     ]
