@@ -1,5 +1,6 @@
 """Checks of pytrees, whose errors name the leaf."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,7 @@ _KINDS = {
 }
 
 
+@functools.cache
 def kind_of(dtype: Any) -> str:
     return next((name for name, kind in _KINDS.items() if jnp.issubdtype(dtype, kind)), str(dtype))
 
