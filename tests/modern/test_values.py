@@ -1,7 +1,6 @@
 """The modern cells against their reference packages, and against their equations."""
 
 import dataclasses
-from pathlib import Path
 
 import autograd
 import autograd.numpy as anp
@@ -11,12 +10,12 @@ import numpy as np
 import pytest
 
 import jaxrnn
+from tests import vectors
 from tests.cases import IMPLEMENTATIONS, assert_close, normal
 from tests.matrices import matrix
 from tests.modern import equations
 
 NAMES = list(equations.EQUATIONS)
-VECTORS = Path(__file__).parents[1] / "vectors" / "modern"
 
 
 def weights_of(cell):
@@ -36,10 +35,8 @@ def random_cell(name, rng, **options):
     matrix(NAMES, IMPLEMENTATIONS, quick=[(name, "kernel") for name in NAMES]),
 )
 def test_the_reference_vectors_match(name, implementation):
-    case = dict(np.load(VECTORS / f"{name}.npz"))
-    weights = {
-        key: case[key] for key in case if key not in ("inputs", "outputs") and key[:2] != "d_"
-    }
+    case = vectors.load("modern", name)
+    weights = {key: case[key] for key in case if not key.startswith(("inputs", "outputs", "d_"))}
 
     @jax.jit
     def both_passes(cell, inputs, d_outputs):
@@ -87,9 +84,7 @@ def hold_to_equations(cell, rng, implementation, dtype=np.float32, tolerance=2e-
             final, ys = equations.scan_row(name, weights, start, inputs[row], live[row], reset[row])
             finals.append([autograd.tracer.getval(part) for part in final])
             expected_outputs[row, live[row]] = [autograd.tracer.getval(y) for y in ys]
-            cotangents = [d[row] for d in jax.tree.leaves(d_carry)] + list(
-                d_outputs[row, live[row]]
-            )
+            cotangents = *(d[row] for d in jax.tree.leaves(d_carry)), *d_outputs[row, live[row]]
             total += sum(map(anp.dot, [*final, *ys], map(np.float64, cotangents)))
         return total
 
