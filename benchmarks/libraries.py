@@ -1,6 +1,6 @@
 """Each library's way to do the work. Peers get time-major arrays, their faster layout."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -40,12 +40,13 @@ def _jitted(work: Work, apply: Callable[..., Any], *operands: Any) -> Callable[[
     return lambda: jax.block_until_ready(function(*operands))
 
 
-def with_jaxrnn(work: Work, implementation: Any) -> Iterator[Runner]:
+def jaxrnn_cell(work: Work) -> jaxrnn.Cell:
     if work.cell == "lstm":
-        cell = jaxrnn.LSTMCell(work.w_x, work.w_h, work.b_x)
-    else:
-        cell = jaxrnn.GRUCell(work.w_x, work.w_h, work.b_x, work.b_h)
+        return jaxrnn.LSTMCell(work.w_x, work.w_h, work.b_x)
+    return jaxrnn.GRUCell(work.w_x, work.w_h, work.b_x, work.b_h)
 
+
+def with_jaxrnn(work: Work, implementation: Any) -> Iterator[Runner]:
     def apply(cell: Any, inputs: Any, lengths: Any) -> Any:
         return jaxrnn.scan(cell, inputs, seq_lengths=lengths, implementation=implementation)[1]
 
@@ -53,7 +54,7 @@ def with_jaxrnn(work: Work, implementation: Any) -> Iterator[Runner]:
         outputs, d, d_inputs = result
         return [outputs] if d is None else [outputs, d_inputs, d.w_x, d.w_h, d.b_x]
 
-    yield Runner(_jitted(work, apply, cell, work.inputs, work.cotangent), read)
+    yield Runner(_jitted(work, apply, jaxrnn_cell(work), work.inputs, work.cotangent), read)
 
 
 def with_flax(work: Work) -> Iterator[Runner]:
@@ -125,13 +126,10 @@ def with_pytorch(work: Work, device: str = "cpu") -> Iterator[Runner]:
     yield train(inputs, inputs, cotangent, lambda data: data)
 
 
-def with_onnx_runtime(work: Work) -> Iterator[Runner]:
-    """Forward only: it does not train these operators."""
-    import onnx  # Here, because the GPU's benchmark does without these.
-    import onnxruntime
+def onnx_model(work: Work, carry: Sequence[str] = ()) -> Any:
+    """From "X" to "Y". It also takes the named parts of the carry, and returns the next ones."""
+    import onnx  # Here, because the GPU's benchmark does without it.
 
-    if work.task != "forward":
-        return
     order = [0, 3, 1, 2] if work.cell == "lstm" else [1, 0, 2]  # i o f g, and z r n.
 
     def reorder(weight: np.ndarray) -> np.ndarray:
@@ -141,18 +139,28 @@ def with_onnx_runtime(work: Work) -> Iterator[Runner]:
     biases = np.hstack([reorder(work.b_x), reorder(work.b_h)])
     weights = {"W": reorder(work.w_x), "R": reorder(work.w_h), "B": biases}
     options = {"linear_before_reset": 1} if work.cell == "gru" else {}
-    helper, inputs = onnx.helper, _swap(work.inputs)
-    node = helper.make_node(
-        work.cell.upper(), ["X", *weights], ["Y"], hidden_size=len(work.w_h), **options
-    )
+    helper, hidden, floats = onnx.helper, len(work.w_h), onnx.TensorProto.FLOAT
+    shapes = {"X": _swap(work.inputs).shape} | dict.fromkeys(carry, (1, len(work.inputs), hidden))
+    operands = ["X", *weights, *(["", *carry] if carry else [])]
+    results = ["Y", *(f"next_{name}" for name in carry)]
+    node = helper.make_node(work.cell.upper(), operands, results, hidden_size=hidden, **options)
     graph = helper.make_graph(
         [node],
         work.cell,
-        [helper.make_tensor_value_info("X", onnx.TensorProto.FLOAT, inputs.shape)],
-        [helper.make_tensor_value_info("Y", onnx.TensorProto.FLOAT, None)],
+        [helper.make_tensor_value_info(name, floats, shape) for name, shape in shapes.items()],
+        [helper.make_tensor_value_info(name, floats, None) for name in results],
         [onnx.numpy_helper.from_array(value, name) for name, value in weights.items()],
     )
-    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 14)])
+    return helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 14)])
+
+
+def with_onnx_runtime(work: Work) -> Iterator[Runner]:
+    """Forward only: it does not train these operators."""
+    import onnxruntime
+
+    if work.task != "forward":
+        return
+    model, inputs = onnx_model(work), _swap(work.inputs)
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), providers=["CPUExecutionProvider"]
     )
