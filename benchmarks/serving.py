@@ -68,8 +68,7 @@ def onnx_in_one_call(work: Work, weights: str) -> Call:
         path = Path(folder, "model.onnx")
         path.write_bytes(onnx_model(work).SerializeToString())
         if weights == "int8":
-            target = systems.here(weights)
-            saturates = not (target.has_int8_dot or target.is_arm)
+            saturates = systems.here(weights).int8_pairs_saturate
             logging.disable(logging.WARNING)  # It advises optimising a graph of one node.
             quantization.quantize_dynamic(path, path, per_channel=True, reduce_range=saturates)
             logging.disable(logging.NOTSET)

@@ -3,8 +3,7 @@
     x W + b  ≈  (round(x / s) round(W / c)) c s + b
 
 Each column of `W` has its own scale in `c`, and each token its own `s`, so that the largest value
-becomes ±127. No step therefore depends on the frames that come with it. The sums are exact, and so
-the same on every target.
+becomes ±127. No step therefore depends on the frames that come with it. The sums are exact.
 """
 
 from typing import Any
@@ -16,6 +15,7 @@ from jax.core import ShapedArray
 from jaxrnn.engines.cpu.loop import Form
 from jaxrnn.engines.cpu.packing import Format
 from jaxrnn.engines.cpu.products import View
+from jaxrnn.engines.cpu.targets import Target
 from jaxrnn.graphs import flat, narrowing
 from jaxrnn.graphs.nodes import Node, constant, node
 from jaxrnn.graphs.program import trimmed
@@ -47,7 +47,7 @@ def quantised(form: Form, arrays: list[np.ndarray]) -> tuple[Form, list[np.ndarr
             return None
         value, matrix, *bias = one.operands
         if matrix not in made:
-            integers, scales = _rounded(_matrix(*weights[matrix], matrix.shape))
+            integers, scales = _rounded(_matrix(*weights[matrix], matrix.shape), form.target)
             # Where the instruction takes the value unsigned, the sums start without what that adds.
             start = -Format.of("int8", form.target).lift * integers.sum(0, np.int64)
             made[matrix] = tuple(map(weight, (integers, start.astype(np.int32), scales)))
@@ -71,12 +71,15 @@ def _product(value: Node, integers: Node, start: Node, scales: Node) -> Node:
     return _apply("mul", _apply("mul", _apply("convert", sums), scales), largest)
 
 
-def _rounded(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _rounded(matrix: np.ndarray, target: Target) -> tuple[np.ndarray, np.ndarray]:
     """The integers, as floats, and each column's scale with the tokens' 1/127 in it."""
     _check_finite(f"a matrix of shape {matrix.shape} that the step multiplies by", matrix)
     if len(matrix) > _DEEPEST:
         raise Unsupported(f"a sum of {len(matrix)} products of int8 could overflow 32 bits")
-    scales = np.abs(matrix).max(0).astype(np.float64) / LARGEST
+    bounded = matrix = matrix.astype(np.float64)
+    if target.int8_pairs_saturate:  # Two that add up to 127 do so to at most 128 once rounded.
+        bounded = np.concatenate([matrix, matrix[:-1:2] + matrix[1::2]])
+    scales = np.abs(bounded).max(0) / LARGEST
     integers = np.rint(matrix / np.where(scales > 0, scales, 1))
     return integers.astype(np.float32), (scales / LARGEST).astype(np.float32)
 

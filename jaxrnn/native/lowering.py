@@ -46,8 +46,8 @@ class Lowered(NamedTuple):
 
     def carry_bytes(self, carry: Carry) -> np.ndarray:
         """The start of a state that holds this `plain` carry."""
-        block, arrays = self.kernel.carry, map(np.asarray, jax.tree.leaves(carry))
-        return block.filled(dict(zip(block.offsets, arrays, strict=True)))
+        arrays = map(np.asarray, jax.tree.leaves(carry))
+        return self.kernel.carry.filled(dict(zip(self.kernel.parts, arrays, strict=True)))
 
 
 def as_one_way_layer(layer: Layer) -> Layer:

@@ -101,8 +101,10 @@ class Stream:
     def carry(self) -> Carry:
         """A copy of the carry, as `jaxrnn.step` would have it for one row."""
         rows, structure = jax.tree.flatten(self._lowered.start)
-        pairs = zip(self._lowered.kernel.carry.views(self._carry.copy()), rows, strict=True)
-        held = structure.unflatten([array.reshape(row.shape) for array, row in pairs])
+        pairs = zip(self._lowered.kernel.carry.views(self._carry), rows, strict=False)
+        held = structure.unflatten(
+            [array.reshape(row.shape).astype(row.dtype) for array, row in pairs]
+        )
         return jax.tree.map(np.asarray, restored(held))
 
     def copy(self) -> "Stream":

@@ -17,8 +17,10 @@
     dots            and its innermost step
     team            how workers share all that
     handler, job    XLA's call of a kernel, and its threads
-    row             the same loop for one row without XLA, for `jaxrnn.native`,
-    float_mode      which must flush denormal numbers itself
+    row             the kernel for one row without XLA, which `jaxrnn.native` serves:
+    row_loop        its way through the steps,
+    strips          its packed weights,
+    float_mode      and the flushing of denormal numbers
     xla_structs     the C structs at that boundary
     code, values    writing LLVM IR,
     compiler        and loading it as machine code

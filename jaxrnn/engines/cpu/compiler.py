@@ -87,13 +87,11 @@ def _optimize(source: str, machine: Any, thorough: bool = False) -> Any:
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()  # Variables go into registers.
     passes.add_simplify_cfg_pass()
-    if thorough:
-        passes.add_sccp_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_global_dead_code_eliminate_pass()
     passes.add_loop_rotate_pass()
-    builder = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
-    passes.run(module, builder)
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = False
+    builder = binding.create_pass_builder(machine, options)
+    (builder.getModulePassManager() if thorough else passes).run(module, builder)
     return module
 
 

@@ -1,6 +1,7 @@
 """The innermost step of a product: a panel of sums takes one word of depth.
 
-A word is a float, two bfloat16s or four bytes. With bytes the sums are the bits of int32s.
+A word is a float, two bfloat16s or four bytes. With bytes the sums are the bits of int32s, and x86
+takes the value as unsigned.
 """
 
 from typing import Any, NamedTuple
@@ -34,20 +35,18 @@ class Dot(NamedTuple):
 
 
 def _vnni(total: Vector, value: Vector, weight: Vector) -> Vector:
-    """It takes `value` as unsigned."""
     words = [_as(INT32, 1, vector) for vector in (total, value, weight)]
     return _floats(_call(f"x86.avx512.vpdpbusd.{32 * total.lanes}", words[0], *words), total)
 
 
-def _avx2(total: Vector, value: Vector, weight: Vector) -> Vector:
-    """`vpmaddubsw` adds two products in 16 bits, and takes one factor of each as unsigned.
-
-    So the value's sign moves to the weight. Then the sum is at most 2 × 127², and cannot saturate.
-    """
-    values, weights, shorts = _as(BYTE, 4, value), _as(BYTE, 4, weight), _as(_INT16, 2, total)
-    sizes, signed = (_call("x86.avx2.psign.b", each, each, values) for each in (values, weights))
-    pairs = _call("x86.avx2.pmadd.ub.sw", shorts, sizes, signed)
-    fours = _call("x86.avx2.pmadd.wd", _as(INT32, 1, total), pairs, pairs.like(pairs.coerce(1)))
+def _avx(total: Vector, value: Vector, weight: Vector) -> Vector:
+    """`vpmaddubsw` adds two products in 16 bits, so the two weights' sum must lie within ±128."""
+    to_pairs, to_fours = {
+        8: ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+        16: ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+    }[total.lanes]
+    pairs = _call(to_pairs, _as(_INT16, 2, total), _as(BYTE, 4, value), _as(BYTE, 4, weight))
+    fours = _call(to_fours, _as(INT32, 1, total), pairs, pairs.like(pairs.coerce(1)))
     return total.on_bits("add", _floats(fours, total))
 
 
@@ -70,9 +69,9 @@ def _neon(total: Vector, value: Vector, weight: Vector) -> Vector:
 # For each target, the words in a register, and how their bytes are multiplied.
 _BYTES = {
     "AVX-512 VNNI": (PANEL, _vnni),
-    "AVX-512": (8, _avx2),
+    "AVX-512": (PANEL, _avx),
     "AVX-VNNI": (8, _vnni),
-    "AVX2": (8, _avx2),
+    "AVX2": (8, _avx),
     "NEON DotProd": (4, _neon_dot),
     "NEON": (4, _neon),
 }

@@ -56,7 +56,7 @@ class Generated:
         kernel: From `Operands`, with a `Route` for the live steps, to `Written`.
     """
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: Form, multiplier: type[Products] = Products) -> None:
         planned, summed = plan(form.program, form.dtypes), sum(s.size for s in form.program.sums)
         chunk = SUMMING_CHUNK_TOKENS if summed else CHUNK_TOKENS
         chunk = LONG_CHUNK_TOKENS if summed >= LONG_FROM_TOTALS else chunk
@@ -67,7 +67,7 @@ class Generated:
         chunk, rows = (form.row_chunk, 1) if form.row_chunk else (chunk, GROUP_ROWS)
         layout = Layout(planned, time_major=form.time_major, chunk_tokens=chunk, group_rows=rows)
         self.layout = layout
-        self.products = products = Products(layout, views, form.target)
+        self.products = products = multiplier(layout, views, form.target)
         self.totals = totals = Totals(planned.totals, form.target, chunk)
 
         given = layout.of(arrays.weights), layout.carry_in, *map(layout.of, arrays[2:4])

@@ -36,7 +36,7 @@ class Format(NamedTuple):
     @classmethod
     def of(cls, dtype: str, target: Target) -> "Format":
         if dtype == "int8":
-            return cls(dtype, 4, 128 if target.has_int8_dot and not target.is_arm else 0)
+            return cls(dtype, 4, 0 if target.is_arm else 128)
         return cls(dtype, 2 if dtype == "bfloat16" and target.has_bfloat16_dot else 1)
 
     @property

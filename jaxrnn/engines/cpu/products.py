@@ -12,7 +12,7 @@ from jaxrnn.engines.cpu.tables import Place, Table
 from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.tiles import Matrix, count_panels
 from jaxrnn.engines.cpu.tokens import Span
-from jaxrnn.engines.cpu.values import Index
+from jaxrnn.engines.cpu.values import Index, Int
 from jaxrnn.engines.cpu.walk import Walk
 from jaxrnn.graphs.program import Rate
 
@@ -28,7 +28,7 @@ class View(NamedTuple):
     transposed: bool
 
 
-class _Weight(NamedTuple):
+class Weight(NamedTuple):
     """A matrix as products use it. Several may use one."""
 
     table: Table
@@ -62,13 +62,13 @@ class Products:
 
     def __init__(self, layout: Layout, views: Mapping[Table, View], target: Target) -> None:
         self._layout = layout
-        self._weights: dict[Table, _Weight] = {}  # By the table of each product's result.
-        self._packed: dict[_Weight, Buffer] = {}
+        self._weights: dict[Table, Weight] = {}  # By the table of each product's result.
+        self._packed: dict[Weight, Buffer] = {}
         planned = [(s.rate, product) for s in layout.plan.stages for product in s.products]
         for rate, (product, (_, matrix, *bias), result) in planned:
             form, view = Format.of(product.params["rounding"], target), views[matrix.table]
             depth, width = product.operands[1].shape
-            weight = _Weight(
+            weight = Weight(
                 matrix.table, view, form, depth, width, is_small(product, rate), rate is Rate.STEP
             )
             self._weights[result], panels = weight, count_panels(weight.width)
@@ -85,17 +85,9 @@ class Products:
 
     def pack(self, worker: Worker) -> None:
         """Has the whole crew pack the matrices, before any task begins."""
-        code = worker.code
         for weight, packed in self._packed.items():
-            copies = code.integer(packed.dimensions(worker.sizes)[0])
-            transposed = weight.view.transposed
-            with code.when(copies > 0), worker.crew.phase(count_panels(weight.width)) as part:
-                first, stop = part.of(count_panels(weight.width))
-                source = self._in_place(worker, weight, 1)
-                source = source.from_(*(first * PANEL, 0)[:: 1 if transposed else -1])
-                out = self._as_packed(worker, weight).from_(0, first)
-                sizes = weight.depth, (stop * PANEL).at_most(weight.width) - first * PANEL
-                packing.pack(worker.target, weight.form, out, source, *sizes, transposed=transposed)
+            with worker.code.when(worker.code.integer(packed.dimensions(worker.sizes)[0]) > 0):
+                self._pack(worker, weight)
 
     def multiply(self, walk: Walk, product: InMemory, tokens: Span) -> None:
         """Runs a product for some consecutive tokens."""
@@ -115,13 +107,13 @@ class Products:
         worker, weight = walk.worker, self._weights[product.result]
         with walk.each(tokens) as address:
             out, left = address(Place(product.result)), address(product.operands[0])
-            views = out, _bias(walk, product), left, self._as_packed(worker, weight)
+            views = out, start_of(walk, product), left, self._as_packed(worker, weight)
             tiles.multiply_row(worker.target, *views, weight.depth, count_panels(weight.width))
 
     def _in_tiles(self, walk: Walk, product: InMemory, tokens: Span) -> None:
-        worker, weight, operand = walk.worker, self._weights[product.result], product.operands[0]
+        worker, weight = walk.worker, self._weights[product.result]
         code, form, depth, width = worker.code, weight.form, weight.depth, weight.width
-        start = _bias(walk, product)
+        start = start_of(walk, product)
         right, panels = self._as_packed(worker, weight), code.integer(count_panels(width))
         in_place = weight.can_stay_in_place and worker.sizes.packs.equals(0)
         if in_place is not False:
@@ -132,11 +124,7 @@ class Products:
         # Every other call goes from right to left, and so begins with what is still in cache.
         mirror = code.count_passes() % 2 > 0
         with worker.team.phase(panels) as part:
-            left = walk.matrix(operand.table, 1, tokens.first)
-            if form.rounds:
-                rounded = Matrix(worker.own_part(self._rounded), self._stride, 1)
-                packing.encode_rows(form, rounded, left, tokens.size, depth)
-                left = rounded
+            left = self._left(walk, product, tokens)
 
             def run(views: Sequence[Matrix], panels: Index) -> None:
                 out, start, right = views
@@ -151,16 +139,41 @@ class Products:
                 with code.when(in_place & stop.equals(panels)):
                     run([view.from_column(width - PANEL) for view in (out, start, right)], 1)
 
-    def _in_place(self, worker: Worker, weight: _Weight, column_stride: int) -> Matrix:
+    def _pack(self, worker: Worker, weight: Weight) -> None:
+        with worker.crew.phase(count_panels(weight.width)) as part:
+            first, stop = part.of(count_panels(weight.width))
+            out = self._as_packed(worker, weight).from_(0, first)
+            self._pack_panels(worker, weight, out, first, stop)
+
+    def _pack_panels(
+        self, worker: Worker, weight: Weight, out: Matrix, first: Int, stop: Int
+    ) -> None:
+        transposed, source = weight.view.transposed, self._in_place(worker, weight, 1)
+        source = source.from_(*(first * PANEL, 0)[:: 1 if transposed else -1])
+        sizes = weight.depth, (stop * PANEL).at_most(weight.width) - first * PANEL
+        packing.pack(worker.target, weight.form, out, source, *sizes, transposed=transposed)
+
+    def _left(self, walk: Walk, product: InMemory, tokens: Span) -> Matrix:
+        """The tokens' values, as tiles take them."""
+        weight = self._weights[product.result]
+        left = walk.matrix(product.operands[0].table, 1, tokens.first)
+        if not weight.form.rounds:
+            return left
+        rounded = Matrix(walk.worker.own_part(self._rounded), self._stride, 1)
+        packing.encode_rows(weight.form, rounded, left, tokens.size, weight.depth)
+        return rounded
+
+    def _in_place(self, worker: Worker, weight: Weight, column_stride: int) -> Matrix:
         address = worker.addresses[self._layout.buffers[weight.table]] + weight.view.offset
         return Matrix(address, weight.view.row_stride, column_stride)
 
-    def _as_packed(self, worker: Worker, weight: _Weight) -> Matrix:
+    def _as_packed(self, worker: Worker, weight: Weight) -> Matrix:
         packed = self._packed[weight]
         return Matrix(worker.addresses[packed], PANEL, int(packed.shape[2]) * PANEL)
 
 
-def _bias(walk: Walk, product: InMemory) -> Matrix:
+def start_of(walk: Walk, product: InMemory) -> Matrix:
+    """What its sums are added to: its bias, or zeros."""
     if len(product.operands) < 3:
         return tiles.zeros(walk.worker.code)
     return Matrix(walk.start_of(product.operands[2].table), 0, PANEL)

@@ -1,14 +1,12 @@
 """The kernel for one row on the calling thread, as a function that needs neither XLA nor a team.
 
-It is the loop of `loop.py` with all that it learns at run time made constant, but for the number of
-steps. Its buffers lie in two blocks: the *weights*, which are packed once and then only read, and
-the *state*, which holds the carry and then the scratch memory.
+Every size is a constant, but for the number of steps. Its buffers lie in two blocks: the *weights*,
+which are packed once and then only read, and the *state*, which is the carry and scratch memory.
 """
 
-import contextlib
 import ctypes
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,21 +16,26 @@ from llvmlite import ir
 from jaxrnn.engines.cpu import compiler, float_mode, targets
 from jaxrnn.engines.cpu.code import ENTRY, Function
 from jaxrnn.engines.cpu.handler import Buffer, Sizes, Worker
-from jaxrnn.engines.cpu.layout import Layout
-from jaxrnn.engines.cpu.loop import Form, Generated
+from jaxrnn.engines.cpu.loop import Form
+from jaxrnn.engines.cpu.row_loop import RowLoop, RowWalk
 from jaxrnn.engines.cpu.targets import Target
 from jaxrnn.engines.cpu.team import Alone
-from jaxrnn.engines.cpu.tokens import Rows, Span, Token, Tokens
-from jaxrnn.engines.cpu.values import BYTE, ELEMENTS, INT64, POINTER, VOID, Index, Int, Pointer
-from jaxrnn.engines.cpu.walk import Walk
+from jaxrnn.engines.cpu.values import (
+    BYTE,
+    ELEMENTS,
+    INT32,
+    INT64,
+    POINTER,
+    VOID,
+    Index,
+    Int,
+    Pointer,
+)
 
 LINE_BYTES = 64
 
-# Up to this many weights stay in the first-level cache, so one step at a time is as fast as any.
-SINGLE_STEP_WEIGHTS = 8192
-CHUNK_STEPS = 24
-
 _SIZES = Sizes(time=0, batch=1, tasks=1, members=1)
+_CALLS = Buffer((1,), "int32")
 
 
 class Block:
@@ -64,14 +67,13 @@ class RowKernel:
     """The code of a form for one row.
 
     Attributes:
-        carry: The start of the state.
+        carry: The start of the state, which is all that lasts from call to call.
+        parts: The buffers in it that hold the program's carry.
         state_bytes: The size of the state, which may lie at any address.
     """
 
     def __init__(self, form: Form) -> None:
-        weights = sum(one.operands[1].size for one in form.program.nodes() if one.op == "product")
-        chunk = 1 if weights <= SINGLE_STEP_WEIGHTS else CHUNK_STEPS
-        self.target, self._generated = form.target, Generated(form._replace(row_chunk=chunk))
+        self.target, self._generated = form.target, RowLoop(form)
         layout, scratch = self._generated.layout, self._generated.products.scratch
         arrays = layout.plan.arrays
         self._given = layout.of(arrays.weights)
@@ -83,7 +85,12 @@ class RowKernel:
         vectors = [buffer for buffer, view in pairs if not view]
         self._weights = Block(vectors + [b for b in scratch if "tasks" not in b.shape])
         self._scratch = Block([*layout.scratch, *(b for b in scratch if "tasks" in b.shape)])
-        self.carry = Block(layout.carry_in)
+        # As scratch memory would hold it: in 32 bits, with truth as 1.0.
+        self.parts = [
+            Buffer((table.width,), "int32" if table.dtype == "int32" else "float32")
+            for table in arrays.carry
+        ]
+        self.carry = Block([*self.parts, _CALLS])
         self.state_bytes = self.carry.size + LINE_BYTES + self._scratch.size
 
     def pack(self, weights: Sequence[np.ndarray]) -> np.ndarray:
@@ -109,13 +116,14 @@ class RowKernel:
         scratch = own_state.to(BYTE) + self.carry.size
         scratch += (0 - scratch.as_int()) % LINE_BYTES
         addresses = self._weights.addresses(own_weights) | self._scratch.addresses(scratch)
-        addresses |= self.carry.addresses(own_state)
-        addresses |= zip(layout.carry_out, map(addresses.get, layout.carry_in), strict=True)
         addresses |= dict.fromkeys(self._matrices.offsets, code.null())
         for buffer, array in zip(self._sequences, arrays, strict=True):
             addresses[buffer] = array.to(ELEMENTS[buffer.dtype])
         worker = _worker(code, self.target, time, addresses)
-        self._generated.write_loop(Walk(worker, layout, _AllLive(worker, layout)))
+        *carry, counter = self.carry.addresses(own_state).values()
+        calls = counter.to(INT32).load()
+        counter.to(INT32).store(calls + 1)
+        self._generated.write_loop(RowWalk(worker, layout, carry, calls))
         code.finish()
 
         with float_mode.flushing(caller, self.target):
@@ -139,36 +147,3 @@ def _dtype(buffer: Buffer) -> np.dtype:
 def _worker(code: Function, target: Target, time: Index, addresses: Any) -> Worker:
     sizes = Sizes(*map(code.integer, _SIZES._replace(time=time)))
     return Worker(code, target, sizes, addresses, code.integer(0), Alone(code), Alone(code))
-
-
-class _AllLive(Tokens):
-    """One row's steps, in order. They need no list."""
-
-    def __init__(self, worker: Worker, layout: Layout) -> None:
-        self._worker, self._layout, self._code = worker, layout, worker.code
-        self._zero, self._one = map(worker.code.integer, (0, 1))
-        self._first = self._zero
-
-    @contextlib.contextmanager
-    def groups(self) -> Iterator[Rows]:
-        yield Rows(self._zero, self._one)
-
-    @contextlib.contextmanager
-    def chunks(self, group: Rows) -> Iterator[Span]:
-        time, most = self._worker.sizes.time, self._layout.chunk_tokens
-        with self._code.range(0, time, most) as self._first:
-            yield Span(0, self._one if most == 1 else (time - self._first).at_most(most))
-
-    @contextlib.contextmanager
-    def steps(self, chunk: Span) -> Iterator[Span]:
-        with self._code.range(0, chunk.size) as step:
-            yield Span(step, self._one)
-
-    def __getitem__(self, number: Int) -> Token:
-        return Token(self._first + number, self._zero)
-
-    def any_padding(self) -> Int:
-        return self._zero > 0
-
-    def is_live(self, t: Int, row: Int) -> Int:
-        return self._one > 0

@@ -39,6 +39,11 @@ class Target(NamedTuple):
         return not self.needs.isdisjoint({"avx512vnni", "avxvnni", "dotprod"})
 
     @property
+    def int8_pairs_saturate(self) -> bool:
+        """Whether it adds the products of two neighbouring bytes in 16 bits, with one unsigned."""
+        return not (self.has_int8_dot or self.is_arm)
+
+    @property
     def is_arm(self) -> bool:
         return self.triple.startswith("aarch64")
 

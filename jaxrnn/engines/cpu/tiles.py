@@ -193,12 +193,12 @@ def _block(
                 for tile_panels in code.switch(
                     span, range(1, target.tile_panels[tile_rows - 1] + 1)
                 ):
-                    _tile(code, dot, *views, tile_rows, depth, tile_panels)
+                    multiply_tile(code, dot, *views, tile_rows, depth, tile_panels)
             row.value += height
         panel.value += span
 
 
-def _tile(
+def multiply_tile(
     code: Function,
     dot: Dot,
     out: Matrix,

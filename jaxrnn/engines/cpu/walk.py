@@ -27,6 +27,8 @@ class Position(NamedTuple):
 class Walk:
     """Writes the loops, and finds each token's lines in the tables."""
 
+    earlier_calls: Index = 0  # On the same carry, for a kernel that counts them.
+
     def __init__(self, worker: Worker, layout: Layout, tokens: Tokens | None = None) -> None:
         self.worker, self._layout, self._code = worker, layout, worker.code
         self._tokens = tokens or Tokens(worker, layout)

@@ -1,0 +1,62 @@
+"""The products of a kernel for one row, which spends most of its time reading the weights.
+
+A matrix is packed in *strips*, as wide as the tile of one row, each in row-major order. That tile
+then reads one stream of addresses, which Zen 5's second-level cache delivers up to twice as fast as
+a stream for each panel.
+"""
+
+from collections.abc import Iterator
+
+from jaxrnn.engines.cpu import tiles
+from jaxrnn.engines.cpu.dots import Dot
+from jaxrnn.engines.cpu.handler import Worker
+from jaxrnn.engines.cpu.plan import InMemory
+from jaxrnn.engines.cpu.products import Products, Weight, start_of
+from jaxrnn.engines.cpu.targets import PANEL
+from jaxrnn.engines.cpu.tiles import BLOCK_DEPTH, Matrix, count_panels
+from jaxrnn.engines.cpu.tokens import Span
+from jaxrnn.engines.cpu.values import Int
+from jaxrnn.engines.cpu.walk import Walk
+
+
+class Strips(Products):
+    """For a worker that is alone, and always packs."""
+
+    def _in_tiles(self, walk: Walk, product: InMemory, tokens: Span) -> None:
+        worker, code, weight = walk.worker, walk.worker.code, self._weights[product.result]
+        dot, depth = Dot(worker.target, weight.form.per_word), weight.form.words(weight.depth)
+        out, start = walk.matrix(product.result, PANEL, tokens.first), start_of(walk, product)
+        left = self._left(walk, product, tokens)
+        mirror = (code.count_passes() + walk.earlier_calls) % 2 > 0
+        for first, panels, right in self._strips(worker, weight, mirror):
+            views = out.from_(0, first), start.from_(0, first), left, right
+            # One token needs no call. The routine would sum a greater depth in another order.
+            single = tokens.size.equals(1) & (code.integer(depth) <= BLOCK_DEPTH)
+            with code.when(single):
+                tiles.multiply_tile(code, dot, *views, right, 1, code.integer(depth), panels)
+            with code.when(~single):
+                tiles.multiply(*dot, *views, tokens.size, depth, panels)
+
+    def _pack(self, worker: Worker, weight: Weight) -> None:
+        if weight.small or weight.narrow:  # These are not taken in tiles.
+            super()._pack(worker, weight)
+            return
+        for first, panels, out in self._strips(worker, weight, worker.code.integer(0) > 0):
+            self._pack_panels(worker, weight, out, first, first + panels)
+
+    def _strips(
+        self, worker: Worker, weight: Weight, mirror: Int
+    ) -> Iterator[tuple[Int, int, Matrix]]:
+        """Yields a strip's first panel, their number, and itself: in a loop, and for the rest."""
+        code, widest = worker.code, worker.target.tile_panels[0]
+        whole, rest = divmod(count_panels(weight.width), widest)
+
+        def strip(number: Int, panels: int) -> tuple[Int, int, Matrix]:
+            corner = self._as_packed(worker, weight).at(0, number * widest)
+            return number * widest, panels, Matrix(corner, panels * PANEL, PANEL)
+
+        if whole:
+            with code.range(0, whole) as turn:
+                yield strip(code.choose(mirror, whole - 1 - turn, turn), widest)
+        if rest:
+            yield strip(code.integer(whole), rest)
