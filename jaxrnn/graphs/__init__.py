@@ -22,7 +22,9 @@ On the way to a kernel:
 
     affine       finds a cycle whose steps can be composed, and so run in parallel
     vocabulary   the operations that kernels have
-    elementary   the others, in terms of those
+    elementary   the others, in terms of those,
+    folds        among them reductions and running sums,
+    lookups      and gathers and scatters
     vectors      arrays become flat vectors,
     lanes        by following where each of their values lies,
     narrowing    and each is computed in the pieces that are used

@@ -1,7 +1,7 @@
 """Writes the vocabulary in its few elementary operations.
 
-They are elementwise math, moves, sums and extremes, `lookup`, products, and the outer products that
-are summed over tokens.
+They are elementwise math, moves, sums and extremes of floats, gathers and scatters of pieces of a flat
+table, products, and the outer products that are summed over tokens.
 """
 
 import functools
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 
-from jaxrnn.graphs import lookups
+from jaxrnn.graphs import folds, lookups
 from jaxrnn.graphs.linearity import is_outer
 from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.products import Axes, value_side
@@ -20,22 +20,19 @@ from jaxrnn.graphs.program import Program, Rate
 from jaxrnn.graphs.rules import inlined
 from jaxrnn.graphs.simplifying import rebuilt, rewritten
 from jaxrnn.graphs.tracing import apply
-from jaxrnn.graphs.vocabulary import PLACEMENTS, objection
+from jaxrnn.graphs.vocabulary import FOLDS, PLACEMENTS, SCATTERS, is_floating
 
 
 def elementary(program: Program) -> Program:
-    """Takes an `bare` program. Raises `Unsupported` if it is outside the vocabulary."""
+    """Takes a `bare` program that is inside the vocabulary."""
     rates = program.rates()
-    for one in rates:
-        if rates[one] is not Rate.CALL and one.operands and (refusal := objection(one)):
-            raise refusal
 
     def rewrite(one: Node, old: Node) -> Node | None:
-        if rates[old] is Rate.CALL or one.op != old.op or one.op not in _FORMULAS:
+        if rates[old] is Rate.CALL or one.op != old.op or (formula := _formula(one)) is None:
             return None
         if one.op == "dot_general" and _stays(old, value_side(old, rates), program):
             return None
-        return apply(functools.partial(_FORMULAS[one.op], one), *one.operands, source=one.source)
+        return apply(functools.partial(formula, one), *one.operands, source=one.source)
 
     return program.rewritten(rewrite)
 
@@ -71,27 +68,43 @@ def _dot(one: Node, *operands: Array) -> Array:
     return jnp.multiply(*factors).sum(along).reshape(one.shape).astype(one.dtype)
 
 
-def _position(extreme: Callable[..., Array], one: Node, values: Array) -> Array:
-    """The first place of the extreme value, or of a NaN."""
-    (axis,) = one.params["axes"]
-    found = (values == extreme(values, axis, keepdims=True)) | (values != values)
-    places = lax.broadcasted_iota(np.float32, values.shape, axis)
-    return jnp.where(found, places, np.float32(np.inf)).min(axis).astype(one.dtype)
+def _choice(_: Node, which: Array, first: Array, *others: Array) -> Array:
+    for number, case in enumerate(others, 1):
+        first = lax.select(which >= number, case, first)
+    return first
 
 
-def _truth(extreme: Callable[..., Array], one: Node, values: Array) -> Array:
-    return (
-        extreme(values.astype(np.float32), one.params["axes"], initial=one.op == "reduce_and") > 0
-    )
+def _whole_power(one: Node, base: Array) -> Array:
+    power, result = one.params["y"], jnp.ones_like(base)
+    for digit in f"{power:b}":
+        result = result * result * base if digit == "1" else result * result
+    return result
+
+
+def _power(_: Node, base: Array, exponent: Array) -> Array:
+    return lax.pow(base.astype(np.float32), exponent.astype(np.float32)).astype(base.dtype)
 
 
 _FORMULAS: dict[str, Callable[..., Array]] = {
-    "argmax": functools.partial(_position, jnp.max),
-    "argmin": functools.partial(_position, jnp.min),
+    **dict.fromkeys(SCATTERS, lookups.scatter),
+    "argmax": functools.partial(folds.position, "max"),
+    "argmin": functools.partial(folds.position, "min"),
     "dot_general": _dot,
     "gather": lookups.gather,
-    "reduce_and": functools.partial(_truth, jnp.min),
-    "reduce_or": functools.partial(_truth, jnp.max),
-    "scatter": lookups.scatter,
-    "scatter-add": lookups.scatter,
 }
+
+
+def _formula(one: Node) -> Callable[..., Array] | None:
+    """A function of the node and its operands, unless it is elementary as it is."""
+    match one.op:
+        case "select_n" if one.operands[0].dtype != bool:
+            return _choice
+        case "integer_pow" if not is_floating(one):
+            return _whole_power
+        case "pow" if not is_floating(one.operands[1]):
+            return _power
+        case "max" | "min" if one.dtype == bool:
+            return lambda _, *operands: folds.combined(one.op, *operands)
+        case op if op in FOLDS:
+            return folds.reduction if op.startswith("reduce") else folds.running
+    return _FORMULAS.get(one.op)

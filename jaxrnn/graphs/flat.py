@@ -7,6 +7,7 @@ Besides inputs, constants and elementwise operations on equal widths, there are:
     join     its operands, side by side
     reduce   for an operand seen as `[outer, count, inner]`, the sum or extreme along `count`
     lookup   from a table, `length` values at each offset; with `stride` 0, one value that often
+    update   a table with such pieces set or combined into it, but for those that lie outside
     product  a value times a matrix, plus a bias if it has one, with both rounded to a `dtype`
     outer    the outer product of two vectors, which is only ever summed over tokens
 """
@@ -21,7 +22,7 @@ from jaxrnn.graphs.nodes import Node, constant, node
 from jaxrnn.graphs.simplifying import simplified
 
 NOT_ELEMENTWISE = frozenset(
-    ["constant", "input", "join", "lookup", "outer", "part", "product", "reduce", "splat"]
+    ["constant", "input", "join", "lookup", "outer", "part", "product", "reduce", "splat", "update"]
 )
 
 FEW = 8

@@ -1,7 +1,8 @@
-"""Reading and writing at computed places, all in terms of one operation: `lookup`."""
+"""Reading and writing at computed places, in terms of pieces of a flat table."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,6 @@ from jax import Array, lax
 from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import Program
 from jaxrnn.graphs.tracing import apply
-from jaxrnn.graphs.vocabulary import window
 
 _Mode = lax.GatherScatterMode
 
@@ -39,53 +39,90 @@ def as_gathers(program: Program) -> Program:
     return program.rewritten(rewrite)
 
 
-def lookup(table: Array, offsets: Array, length: int) -> Array:
-    """The `length` values from each offset on, in a flat table. Kernels have this gather."""
-    numbers = lax.GatherDimensionNumbers((1,), (), (0,))
-    return lax.gather(table, offsets.reshape(-1, 1), numbers, (length,), mode=_Mode.CLIP)
+class _Windows(NamedTuple):
+    """Where the windows of a gather or a scatter lie in its table.
+
+    Attributes:
+        order: Of the table's axes, so that a window is in few pieces.
+        sizes: A window's, in that order.
+        offsets: `[*windows, pieces]`: where each piece begins, once its window is clamped.
+        inside: `[*windows, 1]`: whether the window was inside the table before.
+    """
+
+    order: list[int]
+    sizes: list[int]
+    offsets: Array
+    inside: Array
 
 
 def gather(one: Node, table: Array, indices: Array) -> Array:
-    """What a gather node computes."""
-    numbers, mode = one.params["dimension_numbers"], one.params["mode"]
-    order, sizes, offsets, inside = _place(one, indices, numbers.start_index_map)
-    rows = lookup(table.transpose(order).ravel(), offsets, math.prod(sizes))
-    if mode == _Mode.FILL_OR_DROP:
+    """What a gather node computes, by the one gather that kernels have."""
+    numbers, sizes = one.params["dimension_numbers"], one.params["slice_sizes"]
+    paired = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    order, ordered, offsets, inside = _windows(table, indices, numbers.start_index_map, paired, sizes)
+    rows = lax.gather(
+        table.transpose(order).ravel(),
+        offsets.reshape(-1, 1),
+        lax.GatherDimensionNumbers((1,), (), (0,)),
+        (math.prod(sizes) // offsets.shape[-1],),
+        mode=_Mode.CLIP,
+    ).reshape(inside.size, -1)
+    if one.params["mode"] == _Mode.FILL_OR_DROP:
         fill = np.asarray(one.params["fill_value"]).astype(rows.dtype)
         rows = jnp.where(inside.reshape(-1, 1), rows, fill)
-    rows = rows.reshape(-1, *(sizes[axis] for axis in order))
-    rows = rows.transpose(0, *(1 + np.argsort(order)))
-    spans = [size for axis, size in enumerate(sizes) if axis not in numbers.collapsed_slice_dims]
-    rows = rows.reshape(*offsets.shape, *spans)
-    return jnp.moveaxis(rows, range(offsets.ndim, rows.ndim), numbers.offset_dims)
+    rows = rows.reshape(-1, *ordered).transpose(0, *(1 + np.argsort(order)))
+    rows = rows.reshape(*indices.shape[:-1], *(one.shape[axis] for axis in numbers.offset_dims))
+    return jnp.moveaxis(rows, range(indices.ndim - 1, rows.ndim), numbers.offset_dims)
 
 
-def scatter(one: Node, table: Array, indices: Array, update: Array) -> Array:
-    """What a scatter node of one window computes: a lookup moves the update among zeros."""
-    axes = one.params["dimension_numbers"].scatter_dims_to_operand_dims
-    order, sizes, offset, inside = _place(one, indices.ravel(), axes)
-    arranged, room = table.transpose(order), table.size - update.size
-    padded = jnp.pad(update.reshape(sizes).transpose(order).ravel(), room)
-    moved, old = lookup(padded, room - offset, table.size).ravel(), arranged.ravel()
-    along = jnp.arange(table.size, dtype=np.int32) - offset
-    hit = (along >= 0) & (along < update.size)
-    hit = hit if one.params["mode"] == _Mode.CLIP else hit & inside
-    new = jnp.where(hit, old + moved if one.op == "scatter-add" else moved, old)
-    return new.reshape(arranged.shape).transpose(np.argsort(order))
+def scatter(one: Node, table: Array, indices: Array, updates: Array) -> Array:
+    """The same for any kind of scatter. A piece whose offset is negative is dropped."""
+    numbers = one.params["dimension_numbers"]
+    paired = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
+    spans = (updates.shape[axis] for axis in numbers.update_window_dims)
+    single = numbers.inserted_window_dims + numbers.operand_batching_dims
+    sizes = [1 if axis in single else next(spans) for axis in range(table.ndim)]
+    axes = numbers.scatter_dims_to_operand_dims
+    order, _, offsets, inside = _windows(table, indices, axes, paired, sizes)
+    if one.params["mode"] != _Mode.CLIP:
+        offsets = jnp.where(inside, offsets, np.int32(-1))
+    rows = jnp.moveaxis(updates, numbers.update_window_dims, range(indices.ndim - 1, updates.ndim))
+    rows = rows.reshape(-1, *sizes).transpose(0, *(1 + axis for axis in order))
+    arranged = table.transpose(order)
+    updated = getattr(lax, one.op.replace("-", "_"))(
+        arranged.ravel(),
+        offsets.reshape(-1, 1),
+        rows.reshape(offsets.size, -1),
+        lax.ScatterDimensionNumbers((1,), (), (0,)),
+        mode=_Mode.FILL_OR_DROP,
+    )
+    return updated.reshape(arranged.shape).transpose(np.argsort(order))
 
 
-def _place(one: Node, indices: Array, axes: tuple[int, ...]) -> tuple[Any, list[int], Array, Array]:
-    """The order of the table's axes that has a window in one piece, and the window's sizes.
+def _windows(
+    table: Array,
+    indices: Array,
+    axes: Sequence[int],
+    paired: tuple[Sequence[int], Sequence[int]],
+    sizes: Sequence[int],
+) -> _Windows:
+    """The indices choose along `axes`. `paired` are axes that the table and they have in common."""
+    shape, windows = table.shape, indices.shape[:-1]
+    partial = [axis for axis in range(table.ndim) if sizes[axis] != shape[axis]]
+    partial.sort(key=lambda axis: sizes[axis] > 1)
+    order = partial + [axis for axis in range(table.ndim) if axis not in partial]
+    stride = {a: math.prod(shape[later] for later in order[i + 1 :]) for i, a in enumerate(order)}
 
-    Then, for each index, where the window begins once clamped, and whether it was inside before.
-    """
-    shape, (partial, sizes) = one.operands[0].shape, window(one) or ([], [])
-    order = partial + [axis for axis in range(len(shape)) if axis not in partial]
-    offsets = jnp.zeros(indices.shape[:-1], np.int32)
-    inside = jnp.ones(indices.shape[:-1], bool)
+    offsets, inside = jnp.zeros(windows, np.int32), jnp.ones(windows, bool)
+    for axis, own in zip(*paired, strict=True):
+        offsets += lax.broadcasted_iota(np.int32, windows, own) * stride[axis]
     for column, axis in enumerate(axes):
         index = lax.index_in_dim(indices, column, -1, keepdims=False)
         clamped = lax.clamp(np.int32(0), index, np.int32(shape[axis] - sizes[axis]))
-        offsets += clamped * math.prod(shape[later] for later in order[order.index(axis) + 1 :])
+        offsets += clamped * stride[axis]
         inside &= clamped == index
-    return order, sizes, offsets, inside
+    offsets = offsets[..., None]
+    for axis in (axis for axis in partial[:-1] if sizes[axis] > 1):
+        lines = lax.broadcasted_iota(np.int32, (*offsets.shape, sizes[axis]), offsets.ndim)
+        offsets = (offsets[..., None] + lines * stride[axis]).reshape(*windows, -1)
+    return _Windows(order, [sizes[axis] for axis in order], offsets, inside[..., None])

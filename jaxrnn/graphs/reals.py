@@ -15,6 +15,7 @@ from jaxrnn.graphs.vocabulary import MOVES
 Pair = tuple[Any, Any]
 
 _PART_BY_PART = {*MOVES, "add", "add_any", "neg", "reduce_sum", "select_n", "stop_gradient", "sub"}
+_PART_BY_PART |= {"cumsum", "dynamic_slice", "dynamic_update_slice"}
 
 
 def _divide(x: Pair, y: Pair) -> Array:
@@ -54,6 +55,8 @@ def _as_pair(one: Node, _: Node) -> Node | None:
         return apply(lambda x: lax.complex(*(p.astype(real) for p in x)), _parts(one.operands[0]))
     if not any(map(_is_complex, one.operands)):
         return None
+    if one.op == "square" or (one.op == "integer_pow" and one.params["y"] == 2):
+        one = apply(lax.mul, *one.operands * 2, source=one.source)
     if one.op in _FORMULAS:
         return apply(_FORMULAS[one.op], *map(_parts, one.operands), source=one.source)
     if one.op not in (*_PART_BY_PART, "dot_general", "mul"):

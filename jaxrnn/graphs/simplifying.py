@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
 from jaxrnn.graphs.nodes import Node, constant, node, ordered
@@ -18,8 +19,12 @@ _NEUTRAL = {"add": 0, "add_any": 0, "mul": 1}
 def simplified(new: Node) -> Node:
     op, operands = new.op, new.operands
     if op in _KEEP_A_CONSTANT and len(operands) == 1 and operands[0].op == "constant":
-        real = op == "convert_element_type" and new.dtype.kind != "c"
-        return constant(operands[0].value.real if real else operands[0].value, new.type)
+        value = operands[0].value
+        # From other floats to integers, NumPy would not saturate as XLA does.
+        if value in (0, 1) or new.dtype.kind not in "biu" or value.dtype.kind in "biu":
+            return constant(value if new.dtype.kind == "c" else value.real, new.type)
+    if operands and new.index is None and new.size == 0 and jnp.issubdtype(new.dtype, jnp.number):
+        return constant(0, new.type)
     if op in ("concatenate", "convert_element_type", "copy") and _types(operands) == [new.type]:
         return operands[0]
     if op in _RESHAPES and new.size == operands[0].size and not _permutes(new):

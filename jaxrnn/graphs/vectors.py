@@ -18,8 +18,8 @@ from jaxrnn.graphs.lanes import Lanes, Numbers, moved
 from jaxrnn.graphs.nodes import Node, constant, inputs, node
 from jaxrnn.graphs.products import Axes, value_side
 from jaxrnn.graphs.program import Program, Rate
-from jaxrnn.graphs.tracing import Held, apply
-from jaxrnn.graphs.vocabulary import COPIES, MOVES, Unsupported, lane_dtype
+from jaxrnn.graphs.tracing import Held, apply, line_of
+from jaxrnn.graphs.vocabulary import COPIES, ELEMENTWISE, FOLDS, MOVES, SCATTERS, Unsupported, lane_dtype, objection
 
 MOST_OPERATIONS = 2000
 """In one pass of a step. LLVM takes a few seconds for this many."""
@@ -27,7 +27,6 @@ MOST_VALUES = 2**18
 """In any array of a step that varies. Scratch memory has room for some hundred of each."""
 
 _PRODUCT_COST = 16  # A product takes as long to compile as this many other operations.
-_REDUCTIONS = {"reduce_max": "max", "reduce_min": "min", "reduce_sum": "add"}
 
 
 class Vectorised(NamedTuple):
@@ -68,19 +67,21 @@ def vectorised(program: Program) -> Vectorised:
     """Raises `Unsupported` if the program is outside the vocabulary, or too large."""
     program = bare(program)
     rates = program.rates()
-    for one in (one for one in rates if rates[one] is not Rate.CALL or one in program.results):
-        if one in program.inputs + program.results and lane_dtype(one) not in _LANES:
+    varying = [one for one in rates if rates[one] is not Rate.CALL]
+    _check_size(len(varying) // 2)
+    # A `complex` is left only for the sake of a user, which is the one to name.
+    blamed = sorted((one for one in varying if one.operands), key=lambda one: one.op == "complex")
+    if refusal := next(filter(None, map(objection, blamed)), None):
+        raise refusal
+    for one in (*varying, *program.results):
+        if lane_dtype(one) not in ELEMENTWISE:
             raise Unsupported(f"the kernel takes float32, bfloat16 and float16, not {one.dtype}")
         if not one.size or (one.size > MOST_VALUES and one not in program.sums):
-            raise Unsupported(f"the step has an array of {one.size} values, not 1 to {MOST_VALUES}")
-    _check_size(sum(rate is not Rate.CALL for rate in rates.values()) // 2)
+            raise Unsupported(f"the step has an array of {one.size} values{line_of(one)}, not 1 to {MOST_VALUES}")
     found = _Vectoriser(elementary(program)).run()
     narrow = narrowing.narrowed(narrowing.with_biases(found.program))
     _check_size(sum(_PRODUCT_COST if n.op in ("outer", "product") else 1 for n in narrow.nodes()))
     return found._replace(program=narrow)
-
-
-_LANES = ("bool", "float32", "int32")
 
 
 def _check_size(operations: int) -> None:
@@ -133,7 +134,10 @@ class _Vectoriser:
             return self._lanes.numbers(found)
         if one.op == "dot_general":
             numbers = self._product(one)
-        elif one.op in _REDUCTIONS:
+        elif one.op in SCATTERS:
+            operands, how = list(map(self._vector, one.operands)), SCATTERS[one.op]
+            numbers = self._lanes.numbers(flat.make("update", operands, one.size, lane_dtype(one), how=how))
+        elif one.op in FOLDS:
             numbers = self._reduction(one)
         else:
             numbers = self._elementwise(one)
@@ -156,7 +160,7 @@ class _Vectoriser:
         return self._lanes.elementwise(op, list(map(self._array, one.operands)), dtype, **params)
 
     def _reduction(self, one: Node) -> Numbers:
-        lanes, how, numbers = self._lanes, _REDUCTIONS[one.op], self._array(one.operands[0])
+        lanes, how, numbers = self._lanes, FOLDS[one.op], self._array(one.operands[0])
         axes = sorted(axis for axis in one.params["axes"] if numbers.shape[axis] > 1)
         if not axes:
             return numbers

@@ -37,11 +37,28 @@ ELEMENTWISE = {
 
 COPIES = _names("bitcast_convert_type name stop_gradient")  # To a kernel, which keeps only bits.
 _ON_ANY_DTYPE = MOVES | COPIES | _names("convert_element_type select_n")
-_REDUCTIONS = {
-    "bool": _names("reduce_and reduce_or"),
-    "int32": _names(""),
-    "float32": _names("argmax argmin dot_general reduce_max reduce_min reduce_sum"),
+_DERIVED = {  # `elementary` writes these in terms of the others.
+    "bool": _names("max min"),
+    "int32": _names("integer_pow"),
+    "float32": _names("dot_general"),
 }
+FOLDS = {
+    "cummax": "max",
+    "cummin": "min",
+    "cumprod": "mul",
+    "cumsum": "add",
+    "reduce_and": "min",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_or": "max",
+    "reduce_prod": "mul",
+    "reduce_sum": "add",
+}
+"""Each combines the values along some axes, by this operation."""
+
+SCATTERS = {"scatter": "set"} | {f"scatter-{how}": how for how in _names("add max min mul sub")}
+"""What each does to a value of the table."""
+
 _FLOATS = ("bfloat16", "float16", "float32")
 
 
@@ -108,35 +125,14 @@ def precisions(dot: Node) -> list[str]:
     ]
 
 
-def window(one: Node) -> tuple[list[int], list[int]] | None:
-    """For a gather or a scatter: the axes of its table that indices choose along, and its size.
-
-    It is `None` unless the window is in one piece once those axes come first.
-    """
-    table, numbers = one.operands[0].shape, one.params["dimension_numbers"]
-    if one.op == "gather":
-        axes, sizes = numbers.start_index_map, list(one.params["slice_sizes"])
-    else:
-        axes, spans = numbers.scatter_dims_to_operand_dims, iter(numbers.update_window_dims)
-        inserted, update = numbers.inserted_window_dims, one.operands[2].shape
-        if numbers.operand_batching_dims or one.operands[1].size != len(axes):
-            return None
-        sizes = [1 if axis in inserted else update[next(spans)] for axis in range(len(table))]
-    partial = [axis for axis in range(len(table)) if sizes[axis] != table[axis]]
-    if numbers.operand_batching_dims or not set(partial) <= set(axes) or 0 in table:
-        return None
-    partial.sort(key=lambda axis: sizes[axis] > 1)
-    return None if any(sizes[axis] > 1 for axis in partial[:-1]) else (partial, sizes)
-
-
 def _is_known(one: Node) -> bool:
     op, dtypes = one.op, {lane_dtype(operand) for operand in one.operands}
-    if op in ("gather", "scatter", "scatter-add"):
-        return window(one) is not None
-    if op == "select_n":
-        return one.operands[0].dtype == bool
+    if op == "gather" or (op == "scatter" and one.params["update_jaxpr"] is None):
+        return True
+    if op in SCATTERS:
+        return SCATTERS[op] in ELEMENTWISE[lane_dtype(one)]
     if op == "bitcast_convert_type":
         return one.dtype.itemsize == one.operands[0].dtype.itemsize == 4
-    if op in _ON_ANY_DTYPE:
+    if op in _ON_ANY_DTYPE or op in FOLDS or op in ("argmax", "argmin", "pow"):
         return True
-    return len(dtypes) == 1 and any(op in ELEMENTWISE[d] | _REDUCTIONS[d] for d in dtypes)
+    return len(dtypes) == 1 and any(op in ELEMENTWISE[d] | _DERIVED[d] for d in dtypes)

@@ -43,7 +43,7 @@ class Sweep:
 
 
 class InMemory(NamedTuple):
-    """An operation from memory to memory: a lookup, a reduction to several values, or a product."""
+    """An operation from memory to memory: a lookup, an update, a wide reduction, or a product."""
 
     node: Node
     operands: tuple[Place, ...]

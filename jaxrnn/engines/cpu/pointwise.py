@@ -1,4 +1,4 @@
-"""The work on one token: a sweep of elementwise math, a lookup, a reduction, a copy, or zeros."""
+"""The work on one token: a sweep of math, a lookup, an update, a reduction, a copy, or zeros."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ def run(code: Function, work: Sweep | InMemory, address: Address) -> None:
     if isinstance(work, Sweep):
         _sweep(code, work, address)
     else:
-        operation = _lookup if work.node.op == "lookup" else _reduce
+        operation = {"lookup": _lookup, "reduce": _reduce, "update": _update}[work.node.op]
         operation(work.node, address(Place(work.result)), *map(address, work.operands))
 
 
@@ -139,8 +139,23 @@ def _lookup(one: Node, result: Pointer, table: Pointer, offsets: Pointer) -> Non
             _fill(result + index * length, length, piece.broadcast)
 
 
+def _update(one: Node, result: Pointer, table: Pointer, offsets: Pointer, pieces: Pointer) -> None:
+    """It skips a piece that would not lie inside the table, whatever the graph has done."""
+    code, how, count = result.code, one.params["how"], one.operands[1].size
+    length = one.operands[2].size // count
+    operations = (integer_math if one.dtype == "int32" else vector_math).OPERATIONS
+    copy(table, result, one.size)
+    with code.range(0, count) as index:
+        offset = (offsets.to(INT32) + index).load()
+        with code.when((offset >= 0) & (offset <= one.size - length)):
+            for column, lanes in _vectors(code, length):
+                place = result + offset + column
+                new = (pieces + index * length + column).load_vector(lanes)
+                place.store(new if how == "set" else operations[how](place.load_vector(lanes), new))
+
+
 def _piece(lookup: Node, index: Index, table: Pointer, offsets: Pointer) -> Pointer:
-    """The only place where a value leads to an address. It clamps, whatever the graph has done."""
+    """Here a value leads to an address. So it clamps, whatever the graph has done."""
     last = lookup.operands[0].size - (_piece_length(lookup) if lookup.params["stride"] else 1)
     offset = (offsets.to(INT32) + index).load().at_most(last)
     return table + table.code.choose(offset < 0, 0, offset)
