@@ -14,7 +14,7 @@ from jaxrnn.engines.common import Loop, Settings, where
 from jaxrnn.engines.passes import Pass, grouped
 from jaxrnn.graphs import lookups, products, reals
 from jaxrnn.graphs.evaluation import evaluate
-from jaxrnn.graphs.program import VIEWS, Program, Rate, hoisted, peeled, standalone
+from jaxrnn.graphs.program import VIEWS, Program, Rate, hoisted, peeled, standalone, unchained
 from jaxrnn.graphs.tracing import line_of, trace
 from jaxrnn.graphs.vocabulary import Unsupported, is_inexact, objection
 
@@ -53,22 +53,23 @@ def run(
         reason = "the step has a side effect, such as a callback"
     else:
         program = tidied(program, one_step=live.shape[settings.time_axis(live.ndim - 1)] == 1)
-    before, loop, after = parts = _parts(program, whole=bool(reason))
+    parts = _parts(program, whole=bool(reason))
     hoists = [one for part in parts for one in part.weights]
     known = dict(zip(program.weights, arrays[0], strict=True))
     known |= zip(hoists, evaluate(hoists, known), strict=True)
 
     def run_parts(carry: Any, frames: Any, live: Array, masked: bool) -> tuple[Any, Any]:
         tokens = dict(zip(program.frames, frames, strict=True))
-        for part, name in (before, None), (loop, cell), (after, None):
+        carried = dict(zip(program.carry, carry, strict=True))
+        for part, name in zip(parts, (None, None, cell, None), strict=True):
             if part.results:
                 given = [known[one] for one in part.weights]
                 run_part = _runner(settings, name, part, given, reason, alike and not masked)
-                read = [tokens[one] for one in part.frames]
-                stepped, written = run_part(carry if part.carry else [], read, live, masked)
-                carry = stepped if part.carry else carry
+                read = [carried[one] for one in part.carry], [tokens[one] for one in part.frames]
+                stepped, written = run_part(*read, live, masked)
+                carried |= zip(part.carry, stepped, strict=True)
                 tokens |= zip(part.outputs, written, strict=True)
-        return carry, [tokens[one] for one in program.outputs]
+        return list(carried.values()), [tokens[one] for one in program.outputs]
 
     final, outputs = checkpointing.checkpointed(run_parts, settings)(*arrays[1:], live, masked)
     return traced.unflatten([*final, *outputs])
@@ -76,21 +77,27 @@ def run(
 
 def tidied(program: Program, *, one_step: bool = False) -> Program:
     """The passes before differentiation. For one step, copying the matrices would not pay."""
-    program = lookups.as_gathers(reals.as_reals(program))
+    program = products.promoted(lookups.as_gathers(reals.as_reals(program)))
     return program if one_step else products.joined(products.parted(program))
 
 
 def _parts(program: Program, *, whole: bool) -> Sequence[Program]:
-    """Leaves what no kernel has to JAX, before and after the loop, if that saves the kernel."""
+    """Leaves what no kernel has to JAX, if that saves the kernel.
+
+    The parts are a loop for keys and counters that go their own way, what comes before the main
+    loop, that loop, and what comes after it.
+    """
     rates = program.rates()
     strange = {n for n in rates if rates[n] is not Rate.CALL and n.operands and objection(n)}
-    parts = Program(), program, Program()
-    if strange and not whole and all(rates[one] is not Rate.STEP for one in strange):
-        before, loop, after = peeled(program, strange.__contains__)
+    first, rest = unchained(program, [one for one in strange if rates[one] is Rate.STEP])
+    parts = Program(), Program(), program, Program()
+    apart = not first.carry or (rest.carry and not any(map(is_inexact, first.carry)))
+    if strange and not whole and apart:
+        before, loop, after = peeled(rest, strange.__contains__)
         # Only a loop writes zeros in the padding, so an input that is an output goes through one.
-        passed = tuple(dict.fromkeys(one for one in program.outputs if one in program.frames))
+        passed = tuple(dict.fromkeys(one for one in rest.outputs if one in rest.frames))
         frames = tuple(dict.fromkeys(after.frames + passed))
-        parts = before, loop, after._replace(frames=frames, outputs=after.outputs + passed)
+        parts = first, before, loop, after._replace(frames=frames, outputs=after.outputs + passed)
     return [hoisted(part, stay=VIEWS) for part in parts]
 
 

@@ -1,7 +1,7 @@
 """Writes the vocabulary in its few elementary operations.
 
-They are elementwise math, moves, sums and extremes of floats, gathers and scatters of pieces of a flat
-table, products, and the outer products that are summed over tokens.
+They are elementwise math, moves, sums and extremes of floats, gathers and scatters of pieces of a
+flat table, products, and the outer products that are summed over tokens.
 """
 
 import functools
@@ -26,11 +26,13 @@ from jaxrnn.graphs.vocabulary import FOLDS, PLACEMENTS, SCATTERS, is_floating
 def elementary(program: Program) -> Program:
     """Takes a `bare` program that is inside the vocabulary."""
     rates = program.rates()
+    read = {o for one in rates for o in one.operands} | set(program._replace(sums=()).results)
+    only_summed = set(program.sums) - read
 
     def rewrite(one: Node, old: Node) -> Node | None:
         if rates[old] is Rate.CALL or one.op != old.op or (formula := _formula(one)) is None:
             return None
-        if one.op == "dot_general" and _stays(old, value_side(old, rates), program):
+        if one.op == "dot_general" and _stays(old, value_side(old, rates), old in only_summed):
             return None
         return apply(functools.partial(formula, one), *one.operands, source=one.source)
 
@@ -49,10 +51,10 @@ def bare(program: Program) -> Program:
     return Program(*given, *program[4:]).with_results(rewritten(inlined(program.results), plain))
 
 
-def _stays(dot: Node, side: int | None, program: Program) -> bool:
+def _stays(dot: Node, side: int | None, only_summed: bool) -> bool:
     """Whether the product routine suits it. With one row or one column, it would mostly wait."""
     if side is None:
-        return dot in program.sums and is_outer(dot)
+        return only_summed and is_outer(dot)
     matrix = dot.operands[1 - side]
     return np.prod([matrix.shape[axis] for axis in Axes.of(dot, 1 - side).kept]) > 1
 

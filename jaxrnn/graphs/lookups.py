@@ -25,18 +25,26 @@ def as_gathers(program: Program) -> Program:
 
         def gather(table: Array, *start: Array) -> Array:
             numbers = lax.GatherDimensionNumbers(axes, (), axes)
-            return lax.gather(table, jnp.stack(start), numbers, one.shape, mode=clip)
+            return lax.gather(table, _as_indices(start), numbers, one.shape, mode=clip)
 
         def scatter(table: Array, update: Array, *start: Array) -> Array:
             numbers = lax.ScatterDimensionNumbers(axes, (), axes)
             return lax.scatter(
-                table, jnp.stack(start), update, numbers, mode=clip, unique_indices=True
+                table, _as_indices(start), update, numbers, mode=clip, unique_indices=True
             )
 
         function = gather if one.op == "dynamic_slice" else scatter
         return apply(function, *one.operands, source=one.source)
 
     return program.rewritten(rewrite)
+
+
+def _as_indices(start: Sequence[Array]) -> Array:
+    """As int32, whatever integers they are. They will be clamped, so they may saturate."""
+    indices = jnp.stack(start)
+    if not np.can_cast(indices.dtype, np.int32):
+        indices = jnp.clip(indices, 0, 2**31 - 1)
+    return indices.astype(np.int32)
 
 
 class _Windows(NamedTuple):
@@ -59,7 +67,9 @@ def gather(one: Node, table: Array, indices: Array) -> Array:
     """What a gather node computes, by the one gather that kernels have."""
     numbers, sizes = one.params["dimension_numbers"], one.params["slice_sizes"]
     paired = numbers.operand_batching_dims, numbers.start_indices_batching_dims
-    order, ordered, offsets, inside = _windows(table, indices, numbers.start_index_map, paired, sizes)
+    order, ordered, offsets, inside = _windows(
+        table, indices, numbers.start_index_map, paired, sizes
+    )
     rows = lax.gather(
         table.transpose(order).ravel(),
         offsets.reshape(-1, 1),

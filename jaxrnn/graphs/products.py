@@ -13,6 +13,7 @@ from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import Program, Rate
 from jaxrnn.graphs.simplifying import rebuilt
 from jaxrnn.graphs.tracing import apply
+from jaxrnn.graphs.vocabulary import is_floating
 
 
 class Axes(NamedTuple):
@@ -40,6 +41,18 @@ def value_side(one: Node, rates: Mapping[Node, Rate]) -> int | None:
         return None
     varying = [side for side, operand in enumerate(one.operands) if rates[operand] is not Rate.CALL]
     return varying[0] if len(varying) == 1 else None
+
+
+def promoted(program: Program) -> Program:
+    """JAX multiplies spikes or integers by floats as they are. This converts them first."""
+
+    def promote(dot: Node, _: Node) -> Node | None:
+        if dot.op != "dot_general" or not is_floating(dot) or all(map(is_floating, dot.operands)):
+            return None
+        convert = functools.partial(apply, lambda array: array.astype(dot.dtype), source=dot.source)
+        return rebuilt(dot, [one if is_floating(one) else convert(one) for one in dot.operands])
+
+    return program.rewritten(promote)
 
 
 def parted(program: Program) -> Program:

@@ -139,6 +139,22 @@ def hoisted(program: Program, stay: Sequence[str] = ()) -> Program:
     return trimmed(program._replace(weights=tuple(one for one in rates if one in outside)))
 
 
+def unchained(program: Program, nodes: Iterable[Node]) -> tuple[Program, Program]:
+    """Gives the part of the carry that `nodes` need a loop of its own, which runs first.
+
+    It writes that part as each step finds it, and the other loop reads it as frames.
+    """
+    needed = set(ordered(nodes, set(program.inputs)))
+    chain = program._replace(outputs=(), saves=(), sums=())
+    first, own = pruned(chain, [part in needed for part in program.carry])
+    others = [not flag for flag in own]
+    return first._replace(outputs=first.carry), program._replace(
+        carry=tuple(itertools.compress(program.carry, others)),
+        frames=program.frames + first.carry,
+        next_carry=tuple(itertools.compress(program.next_carry, others)),
+    )
+
+
 def peeled(program: Program, outside: Callable[[Node], bool]) -> tuple[Program, Program, Program]:
     """Moves the nodes off the carry's cycle that are `outside` before the loop, or after it.
 

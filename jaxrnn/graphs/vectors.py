@@ -19,7 +19,16 @@ from jaxrnn.graphs.nodes import Node, constant, inputs, node
 from jaxrnn.graphs.products import Axes, value_side
 from jaxrnn.graphs.program import Program, Rate
 from jaxrnn.graphs.tracing import Held, apply, line_of
-from jaxrnn.graphs.vocabulary import COPIES, ELEMENTWISE, FOLDS, MOVES, SCATTERS, Unsupported, lane_dtype, objection
+from jaxrnn.graphs.vocabulary import (
+    COPIES,
+    ELEMENTWISE,
+    FOLDS,
+    MOVES,
+    SCATTERS,
+    Unsupported,
+    lane_dtype,
+    objection,
+)
 
 MOST_OPERATIONS = 2000
 """In one pass of a step. LLVM takes a few seconds for this many."""
@@ -77,7 +86,9 @@ def vectorised(program: Program) -> Vectorised:
         if lane_dtype(one) not in ELEMENTWISE:
             raise Unsupported(f"the kernel takes float32, bfloat16 and float16, not {one.dtype}")
         if not one.size or (one.size > MOST_VALUES and one not in program.sums):
-            raise Unsupported(f"the step has an array of {one.size} values{line_of(one)}, not 1 to {MOST_VALUES}")
+            raise Unsupported(
+                f"the step has an array of {one.size} values{line_of(one)}, not 1 to {MOST_VALUES}"
+            )
     found = _Vectoriser(elementary(program)).run()
     narrow = narrowing.narrowed(narrowing.with_biases(found.program))
     _check_size(sum(_PRODUCT_COST if n.op in ("outer", "product") else 1 for n in narrow.nodes()))
@@ -136,7 +147,9 @@ class _Vectoriser:
             numbers = self._product(one)
         elif one.op in SCATTERS:
             operands, how = list(map(self._vector, one.operands)), SCATTERS[one.op]
-            numbers = self._lanes.numbers(flat.make("update", operands, one.size, lane_dtype(one), how=how))
+            numbers = self._lanes.numbers(
+                flat.make("update", operands, one.size, lane_dtype(one), how=how)
+            )
         elif one.op in FOLDS:
             numbers = self._reduction(one)
         else:

@@ -1,7 +1,7 @@
 """Calls kernels without XLA, on buffers between guard pages. A stray access kills the process.
 
 `python -m tests.cpu.guarded TARGET [FAULT]` runs some cases that way, with a fault planted if one
-is named.
+is named. "step functions" in its place runs lookups, updates and folds.
 """
 
 import concurrent.futures
@@ -18,6 +18,8 @@ import numpy as np
 from jaxrnn.engines.cpu import compiler, engine, handler, pointwise, splitting, targets, walk
 from jaxrnn.engines.cpu import xla_structs as xla
 from tests.cases import Case, assert_same_bits
+from tests.functions.problems import Problem
+from tests.functions.test_idioms import function_of
 
 GUARD_BYTES, STACK_BYTES = 2**20, 2**17
 _libc = ctypes.CDLL(None)
@@ -135,6 +137,15 @@ def check(case, dtype, split, turned):
     assert all(np.isfinite(np.float32(array)).all() for array in jax.tree.leaves(got))
 
 
+def check_step_function(*names):
+    """Half of the tokens are as far out of range as can be."""
+    engine.choose_sizes = lambda time, rows, *_, **__: handler.Sizes(time, rows, 2, 1, 0)
+    problem = Problem(function_of(*names))
+    tokens = problem.operands.inputs[1]
+    tokens[:, ::2] = problem.rng.choice([2**31 - 1, 18 - 2**31, 2**20], tokens[:, ::2].shape)
+    problem.check(implementation="kernel")
+
+
 def plant(fault):
     vectors, copy = pointwise._vectors, pointwise.copy
     match fault:
@@ -151,6 +162,11 @@ def main(target, fault=None):
     targets.host = lambda: getattr(targets, target)
     handler.Kernel.__call__ = call_guarded
     splitting.MEMBER_WEIGHTS = 1  # Teams share even a small cell's steps.
+    if fault == "step functions":
+        check_step_function("index", "take", "take_along_axis", "windows", "heads", "spikes")
+        check_step_function("set", "rows", "segments", "running", "counts", "truth_table")
+        print("step functions passed")
+        return
     plant(fault)
     for arguments in CASES:
         check(*arguments)

@@ -23,6 +23,14 @@ def test_between_guard_pages_with_poisoned_results_and_a_small_stack(name):
     assert "6 cases passed" in python("-m", "tests.cpu.guarded", name).stdout
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["AVX512", "AVX2", "NEON"])
+def test_lookups_updates_and_folds_between_guard_pages(name):
+    if not targets.runs_here(getattr(targets, name)):
+        pytest.skip(f"this processor has no {name}")
+    assert "passed" in python("-m", "tests.cpu.guarded", name, "step functions").stdout
+
+
 @pytest.mark.parametrize("fault", ["overrun", "underrun", "unwritten"])
 def test_a_planted_fault_is_caught(fault):
     name = next(name for name, value in vars(targets).items() if value is targets.host())

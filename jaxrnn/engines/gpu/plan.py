@@ -127,7 +127,9 @@ def _check_nodes(program: Program, hidden: int) -> None:
                 f"the GPU kernel needs every vector of a step to have the hidden size, {hidden}, "
                 f"or a multiple, and one has {one.size} values"
             )
-        if one.op in ("lookup", "reduce", "update") or (is_elementwise(one) and one.op not in OPERATIONS):
+        if one.op in ("lookup", "reduce", "update") or (
+            is_elementwise(one) and one.op not in OPERATIONS
+        ):
             raise Unsupported(f"the step needs a `{one.op}`, which the GPU kernel lacks")
         if one.dtype == "int32" or (one.dtype == bool and one in whole):
             raise Unsupported(f"the GPU kernel can neither carry nor write {one.dtype}")
