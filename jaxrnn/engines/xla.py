@@ -45,6 +45,9 @@ def walk(loop: Loop, operands: Operands, *, guarded: bool = False, unroll: int =
         return Results(*step((), sequences), (), ())
     # In an export, the number of steps may be a symbol, and then what is left over is unknown.
     unroll = 1 if jax.export.is_symbolic_dim(operands.live.shape[0]) else unroll
+    if loop.down and loop.implementation == "autodiff":  # jax2onnx has no reversed scan.
+        carry, outputs = lax.scan(step, operands.carry, _flipped(sequences))
+        return Results(carry, _flipped(outputs), (), ())
     carry, outputs = lax.scan(step, operands.carry, sequences, reverse=loop.down, unroll=unroll)
     return Results(carry, outputs, (), ())
 
@@ -130,3 +133,7 @@ def _pick(arrays: Mapping[Node, Array], nodes: tuple[Node, ...]) -> tuple[Array,
 
 def _moved(sequences: Any, source: int, destination: int) -> Any:
     return jax.tree.map(lambda sequence: jnp.moveaxis(sequence, source, destination), sequences)
+
+
+def _flipped(sequences: Any) -> Any:
+    return jax.tree.map(lambda sequence: lax.rev(sequence, [0]), sequences)
