@@ -161,7 +161,9 @@ class _Planner:
 
     def _product(self, one: Node) -> _When:
         value, rate = one.operands[0], max(self._rates[one], Rate.BEFORE)
-        if not is_small(one, rate):
+        if value in self._program.frames and self._is_ready_to_multiply(value, one):
+            place, when = self._homes[value], _START  # Its reads overlap the arithmetic.
+        elif not is_small(one, rate):
             table, when = self._copy(value)
             place = Place(table)
         elif value in self._program.carry:  # It is overwritten only in a later stage.
@@ -173,6 +175,9 @@ class _Planner:
         self._dense |= {result, place.table}
         self._copies[one] = result, _When(rate, when.stage + 1)
         return self._copies[one][1]
+
+    def _is_ready_to_multiply(self, frame: Node, product: Node) -> bool:
+        return self._homes[frame].table.dtype == product.params["rounding"] == "float32"
 
     def _when(self, one: Node) -> _When:
         if one not in self._ready:  # A join is made only if something needs all of it at once.

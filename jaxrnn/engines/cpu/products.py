@@ -124,12 +124,14 @@ class Products:
         # Every other call goes from right to left, and so begins with what is still in cache.
         mirror = code.count_passes() % 2 > 0
         with worker.team.phase(panels) as part:
-            left = self._left(walk, product, tokens)
+            left, shifts = self._left(walk, product, tokens)
 
             def run(views: Sequence[Matrix], panels: Index) -> None:
                 out, start, right = views
                 sizes = tokens.size, form.words(depth), panels
-                tiles.multiply(worker.target, form.per_word, out, start, left, right, *sizes)
+                tiles.multiply(
+                    worker.target, form.per_word, out, start, left, right, *sizes, shifts
+                )
 
             first, stop = part.of(panels)
             views = [view.from_(0, first) for view in (out, start, right)]
@@ -153,15 +155,17 @@ class Products:
         sizes = weight.depth, (stop * PANEL).at_most(weight.width) - first * PANEL
         packing.pack(worker.target, weight.form, out, source, *sizes, transposed=transposed)
 
-    def _left(self, walk: Walk, product: InMemory, tokens: Span) -> Matrix:
-        """The tokens' values, as tiles take them."""
-        weight = self._weights[product.result]
-        left = walk.matrix(product.operands[0].table, 1, tokens.first)
+    def _left(self, walk: Walk, product: InMemory, tokens: Span) -> tuple[Matrix, Matrix]:
+        """The tokens' values as tiles take them, and the shift of each row."""
+        weight, table = self._weights[product.result], product.operands[0].table
+        left, unshifted = walk.matrix(table, 1, tokens.first), tiles.zeros(walk.worker.code)
+        if not table.in_scratch:
+            return left._replace(row_stride=0), Matrix(walk.offsets(table, tokens), 1, 0)
         if not weight.form.rounds:
-            return left
+            return left, unshifted
         rounded = Matrix(walk.worker.own_part(self._rounded), self._stride, 1)
         packing.encode_rows(weight.form, rounded, left, tokens.size, weight.depth)
-        return rounded
+        return rounded, unshifted
 
     def _in_place(self, worker: Worker, weight: Weight, column_stride: int) -> Matrix:
         address = worker.addresses[self._layout.buffers[weight.table]] + weight.view.offset

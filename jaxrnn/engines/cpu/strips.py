@@ -26,16 +26,18 @@ class Strips(Products):
         worker, code, weight = walk.worker, walk.worker.code, self._weights[product.result]
         dot, depth = Dot(worker.target, weight.form.per_word), weight.form.words(weight.depth)
         out, start = walk.matrix(product.result, PANEL, tokens.first), start_of(walk, product)
-        left = self._left(walk, product, tokens)
+        left, shifts = self._left(walk, product, tokens)
         mirror = (code.count_passes() + walk.earlier_calls) % 2 > 0
         for first, panels, right in self._strips(worker, weight, mirror):
-            views = out.from_(0, first), start.from_(0, first), left, right
+            views = out.from_(0, first), start.from_(0, first), left
             # One token needs no call. The routine would sum a greater depth in another order.
             single = tokens.size.equals(1) & (code.integer(depth) <= BLOCK_DEPTH)
             with code.when(single):
-                tiles.multiply_tile(code, dot, *views, right, 1, code.integer(depth), panels)
+                tiles.multiply_tile(
+                    code, dot, *views, shifts, right, right, 1, code.integer(depth), panels
+                )
             with code.when(~single):
-                tiles.multiply(*dot, *views, tokens.size, depth, panels)
+                tiles.multiply(*dot, *views, right, tokens.size, depth, panels, shifts)
 
     def _pack(self, worker: Worker, weight: Weight) -> None:
         if weight.small or weight.narrow:  # These are not taken in tiles.

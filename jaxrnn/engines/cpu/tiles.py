@@ -76,18 +76,21 @@ def multiply(
     rows: Index,
     depth: Index,
     panels: Index,
+    shifts: Matrix | None = None,
 ) -> None:
-    """Emits a call of the routine. `start` may be `out`."""
-    name = compiler.linked(routine, target, per_word)
-    out.address.code.call(name, VOID, rows, depth, panels, *out, *start, *left, *right)
+    """Emits a call of the routine. `start` may be `out`. `shifts` move each row of `left`."""
+    code, name = out.address.code, compiler.linked(routine, target, per_word)
+    shifts = shifts or zeros(code)
+    code.call(name, VOID, rows, depth, panels, *out, *start, *left, *right, *shifts)
 
 
 def routine(target: Target, per_word: int) -> Any:
     """The LLVM module of the routine."""
-    parameters = [INT64] * 3 + [POINTER, INT64, INT64] * 4
+    parameters = [INT64] * 3 + [POINTER, INT64, INT64] * 5
     code = Function(ir.Module("product"), ENTRY, VOID, parameters)
     rows, depth, panels, *views = code.parameters
-    out, start, left, right = (Matrix(*views[i : i + 3]) for i in range(0, len(views), 3))
+    out, start, left, right, shifts = (Matrix(*views[i : i + 3]) for i in range(0, len(views), 3))
+    shifts = shifts._replace(address=shifts.address.to(INT64))
 
     done = code.variable(0)
     with code.until(lambda: done.value >= depth):
@@ -100,6 +103,7 @@ def routine(target: Target, per_word: int) -> Any:
                 out.from_(row, 0),
                 start.if_(k.equals(0), out).from_(row, 0),
                 left.from_(row, k),
+                shifts.from_(row, 0),
                 right.from_(k, 0),
                 (rows - row).at_most(BLOCK_ROWS),
                 (depth - k).at_most(BLOCK_DEPTH),
@@ -158,6 +162,7 @@ def _block(
     out: Matrix,
     start: Matrix,
     left: Matrix,
+    shifts: Matrix,
     right: Matrix,
     rows: Int,
     depth: Int,
@@ -186,6 +191,7 @@ def _block(
                 out.from_(*corner),
                 start.from_(*corner),
                 left.from_(row.value, 0),
+                shifts.from_(row.value, 0),
                 right.from_(0, panel.value),
                 right.from_(0, panel.value + span + tile.at_most(span - 1)),
             )
@@ -204,6 +210,7 @@ def multiply_tile(
     out: Matrix,
     start: Matrix,
     left: Matrix,
+    shifts: Matrix,
     right: Matrix,
     ahead: Matrix,
     rows: int,
@@ -219,12 +226,13 @@ def multiply_tile(
         for row in range(rows)
         for panel in range(panels)
     }
+    lines = [left.at(row, 0) + shifts.at(row, 0).to(INT64).load() for row in range(rows)]
     with code.range(0, depth) as k:
         if rows >= PREFETCH_ROWS:
             ahead.at(k, 0).prefetch()
         weights = [right.at(k, panel).load_vector(PANEL) for panel in range(panels)]
         for row in range(rows):
-            value = left.at(row, k).broadcast(PANEL)
+            value = (lines[row] + k * left.column_stride).broadcast(PANEL)
             for panel in range(panels):
                 total = sums[row, panel]
                 total.value = dot.multiply_add(total.value, value, weights[panel])

@@ -84,6 +84,14 @@ class Walk:
         whole = Matrix(self._tables[table], table.stride, column_stride)
         return whole.from_(first_token, 0) if table.per is Per.CHUNK_TOKEN else whole
 
+    def offsets(self, table: Table, tokens: Span) -> Pointer:
+        """Lists where the lines of some tokens begin in a table."""
+        listed = self._code.integers(self._layout.chunk_tokens)
+        with self._code.range(0, tokens.size) as index:
+            frame = self._tokens.frame(*self._tokens[tokens.first + index])
+            (listed + index).store(frame * table.stride)
+        return listed
+
     def _zero_padding(self, tables: Sequence[Table]) -> None:
         code, (first, count) = self._code, self._group
         with (
