@@ -11,6 +11,7 @@ from jaxrnn.cells import Carry
 from jaxrnn.layers import Layer
 from jaxrnn.linen.base import LayerModule
 from jaxrnn.linen.sources import Fresh, FreshElman, FreshGRU, FreshLSTM, Given
+from jaxrnn.merging import Merge
 from jaxrnn.modules import calls
 
 
@@ -78,11 +79,14 @@ class _Stacked(Fresh, _Sequence):
     _: KW_ONLY
     num_layers: int = 1
     bidirectional: bool = False
+    merge: Merge = "concat"
+    residual: bool = False
     dropout: float = 0.0
 
     @linen.nowrap
     def _draw(self, key: Array, in_features: int, **form: Any) -> Layer:
-        form = {name: getattr(self, name) for name in ("num_layers", "bidirectional", "dropout")}
+        names = "num_layers", "bidirectional", "merge", "residual", "dropout"
+        form = {name: getattr(self, name) for name in names}
         return super()._draw(key, in_features, **form)
 
 

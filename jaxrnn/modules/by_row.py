@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from jaxrnn.cells import FunctionCell
-from jaxrnn.graphs.evaluation import call, compute, evaluate
+from jaxrnn.graphs.evaluation import call, evaluate
 from jaxrnn.graphs.nodes import Graph, Node
-from jaxrnn.graphs.products import Axes
 from jaxrnn.graphs.rules import inlined
 from jaxrnn.graphs.tracing import trace
 from jaxrnn.modules.batched import State, Step, Traces, with_own_gradients
 from jaxrnn.modules.independence import NotByRow
+from jaxrnn.modules.lowering import compute_row
 
 
 class ByRow(NamedTuple):
@@ -134,24 +134,13 @@ def _one_row(single: Traces, rank: int, state: State, carry: Any, frame: Any) ->
     (x, noise), traced = frame, single.traced
     arrays = [*traced.closure, *jax.tree.leaves((state, _as_batch((carry, x), rank)))]
     known = dict(zip((*traced.graph.inputs, *single.draws), arrays + noise, strict=True))
-    results = evaluate(single.results, known, _with_vectors)
+    results = evaluate(single.results, known, compute_row)
     rows = [result.reshape(result.shape[rank:]) for result in results]
     return jax.tree.structure(single.made[1:]).unflatten(rows)
 
 
 def _as_batch(row: Any, rank: int) -> Any:
     return jax.tree.map(lambda array: array.reshape((1,) * rank + array.shape), row)
-
-
-def _with_vectors(one: Node, operands: list[Array]) -> Any:
-    """Multiplies a batch of one row as a vector, whose products the compiler knows how to join."""
-    if one.op == "dot_general":
-        (heads, kept, summed), (_, columns) = Axes.of(one, 0), one.params["dimension_numbers"][0]
-        if kept and not heads and len(summed) == 1 and all(operands[0].shape[a] == 1 for a in kept):
-            changed = {"dimension_numbers": (((0,), columns), ((), ())), "out_sharding": None}
-            flat = dataclasses.replace(one, params=one.params | changed)
-            return compute(flat, [operands[0].ravel(), operands[1]]).reshape(one.shape)
-    return compute(one, operands)
 
 
 # `scan` is compiled once for each step function. These are equal if they compute the same, so eager

@@ -41,7 +41,7 @@ class RNNCall:
     @classmethod
     def of(cls, module: Any, inputs: Any, seq_lengths: Any, **given: Any) -> "RNNCall":
         """`None` stands for the module's own default."""
-        check_options(module)
+        check_options(module.cell, module.checkpoint_every, module.implementation)
         inputs, features = checks.as_leaf("inputs", inputs), module.cell.num_feature_axes
         if inputs.ndim <= features:
             raise ValueError(
@@ -121,13 +121,13 @@ class RNNCall:
         return where(lengths > 0, results[0], carry), where(live, results[1])
 
 
-def check_options(module: Any) -> None:
+def check_options(cell: Any, checkpoint_every: Any, implementation: Any) -> None:
     """Checks the cell, and what we add to the arguments of Flax's constructor."""
-    if isinstance(module.cell, type) or not hasattr(module.cell, "num_feature_axes"):
+    if isinstance(cell, type) or not hasattr(cell, "num_feature_axes"):
         raise TypeError(
-            f"`cell` must be a Flax cell, with `num_feature_axes`, got "
-            f"{checks.describe(module.cell)}. Put a jaxrnn layer in `Recurrent`."
+            f"`cell` must be a Flax cell, with `num_feature_axes`, got {checks.describe(cell)}. "
+            "Put a jaxrnn layer in `Recurrent`."
         )
-    checks.one_of(Implementation, "implementation", module.implementation)
-    if module.checkpoint_every is not None:
-        checks.positive_int("checkpoint_every", module.checkpoint_every)
+    checks.one_of(Implementation, "implementation", implementation)
+    if checkpoint_every is not None:
+        checks.positive_int("checkpoint_every", checkpoint_every)

@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxrnn import checks
 from jaxrnn.cells import Cell
-from jaxrnn.layers import Bidirectional, Layer, Stack
+from jaxrnn.layers import Bidirectional, Layer, Residual, Stack
+from jaxrnn.merging import Merge
 
 Box = Callable[[Array], Any]
 Unbox = Callable[[Any], tuple[Array, Box]]
@@ -44,6 +45,8 @@ def draw_layer(
     *,
     num_layers: int = 1,
     bidirectional: bool = False,
+    merge: Merge = "concat",
+    residual: bool = False,
     dropout: float = 0.0,
 ) -> Layer:
     """A `Stack`, unwrapped if it has one layer, with each weight boxed as its initialiser did.
@@ -69,10 +72,18 @@ def draw_layer(
     plain = {**options, **{name: unboxing(name) for name in INITIALISERS.values()}}
     bidirectional = checks.boolean("bidirectional", bidirectional)
     shape = checks.positive_int("num_layers", num_layers), 2 if bidirectional else 1
+    if checks.one_of(Merge, "merge", merge) != "concat" and not bidirectional:
+        raise ValueError(
+            f"`merge={merge!r}` merges two directions, so it needs `bidirectional=True`."
+        )
     layers: list[Layer] = []
     for keys in jax.random.split(key, shape):
         features = layers[-1].out_features if layers else in_features
         cells = [cell_type.init(key, features, hidden_features, **plain) for key in keys]
-        layers.append(Bidirectional(*cells) if bidirectional else cells[0])
+        layers.append(Bidirectional(cells[0], cells[1], merge) if bidirectional else cells[0])
+    if checks.boolean("residual", residual):
+        # Only the bottom layer can change the width. If it is alone, `Residual` refuses that.
+        bare = int(len(layers) > 1 and in_features != layers[0].out_features)
+        layers[bare:] = map(Residual, layers[bare:])
     stack = Stack(layers, dropout)
     return jax.tree.map_with_path(box, stack if len(layers) > 1 else layers[0])

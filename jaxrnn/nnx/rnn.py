@@ -36,9 +36,9 @@ class RNN(nnx.RNN):
         implementation: Implementation = "auto",
         **options: Any,
     ) -> None:
+        check_options(cell, checkpoint_every, implementation)
         super().__init__(cell, **options)
         self.checkpoint_every, self.implementation = checkpoint_every, implementation
-        check_options(self)
 
     def __call__(
         self,

@@ -10,6 +10,7 @@ from jaxrnn import cells
 from jaxrnn.cells import Carry
 from jaxrnn.engines import Implementation
 from jaxrnn.layers import Layer
+from jaxrnn.merging import Merge
 from jaxrnn.modules import calls
 from jaxrnn.nnx.base import LayerModule, draw_layer, split_options
 
@@ -112,6 +113,8 @@ class _Stacked(Recurrent):
         *,
         num_layers: int = 1,
         bidirectional: bool = False,
+        merge: Merge = "concat",
+        residual: bool = False,
         dropout: float = 0.0,
         rngs: nnx.Rngs,
         **options: Any,
@@ -122,7 +125,10 @@ class _Stacked(Recurrent):
             in_features: Width of an input frame.
             hidden_features: Width of the state, in each direction.
             num_layers: How many layers to stack. The carry is a `Stack`'s, unless there is one.
-            bidirectional: Whether each layer reads both ways, which doubles the output's width.
+            bidirectional: Whether each layer reads both ways.
+            merge: As for `jaxrnn.Bidirectional`. "concat" doubles the output's width.
+            residual: Whether each layer adds its input to its output. The bottom one of several
+                does so only if their widths agree.
             dropout: The rate of dropout between layers.
             rngs: Weights are drawn from its `params` stream, and noise from `dropout`.
             **options: Those of `Recurrent`; those of the cell's `init`, `param_dtype` and the
@@ -131,6 +137,7 @@ class _Stacked(Recurrent):
         """
         own = split_options(Recurrent, options)
         form = {"num_layers": num_layers, "bidirectional": bidirectional, "dropout": dropout}
+        form |= {"merge": merge, "residual": residual}
         layer = draw_layer(self._cell_type, rngs, in_features, hidden_features, options, **form)
         super().__init__(layer, rngs=rngs, **own)
         self.hidden_features = hidden_features

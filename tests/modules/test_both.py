@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxrnn
 from tests.cases import Case, assert_close, assert_same_bits, uses_kernel
+from tests.matrices import matrix
 from tests.modules.frameworks import each_framework
 from tests.test_own_cells import ExponentialLSTM
 
@@ -121,6 +122,41 @@ def test_an_own_cell_steps_with_resets(framework):
     assert_close(
         call(bound, carry, frame, reset=reset), jaxrnn.step(cell, carry, frame, reset=reset)
     )
+
+
+@each_framework
+@pytest.mark.parametrize("hidden", [3, pytest.param(4, marks=pytest.mark.slow)])
+def test_merge_and_residual(framework, hidden):
+    options = {"num_layers": 2, "bidirectional": True, "merge": "mean", "residual": True}
+    bound, expected = framework(framework.make("Elman", hidden, **options, **BIASES)), INPUTS
+    for layer in bound.layer(bound.params).layers:
+        adds = expected.shape[-1] == hidden
+        both = layer.layer if adds else layer
+        forward = jaxrnn.scan(both.forward, expected)[1]
+        backward = jaxrnn.scan(both.backward, expected, reverse=True)[1]
+        expected = (forward + backward) / 2 + (expected if adds else 0)
+    assert_close(call(bound, INPUTS), expected)
+
+
+MODERN = ["MinGRU", "MinLSTM", "SLSTM", "LayerNormGRU", "LayerNormLSTM", "LRU", "RGLRU"]
+
+
+@each_framework
+@pytest.mark.parametrize("name", matrix(MODERN, quick=["RGLRU"]))
+def test_a_modern_cell_in_both_modules(framework, name):
+    cell = getattr(jaxrnn, f"{name}Cell").init(jax.random.key(0), 4, 4)
+    inputs = jnp.asarray(np.concatenate([INPUTS, INPUTS[::-1, :, :1]], -1))
+
+    def gradient(run, weights):
+        return jax.jit(jax.grad(lambda weights: jnp.sin(run(weights, inputs)).sum()))(weights)
+
+    expected = gradient(lambda *args: jaxrnn.scan(*args)[1], cell)
+    whole = framework(framework.ours.Recurrent(cell), inputs)
+    assert_close(whole.layer(gradient(whole.apply, whole.params)), expected)
+    assert uses_kernel(whole.apply, whole.params, inputs)
+    steps = framework(framework.flax.RNN(framework.ours.RecurrentCell(cell)), inputs)
+    weights = jax.tree.leaves(gradient(steps.apply, steps.params))
+    assert_close(whole.layer(jax.tree.structure(whole.params).unflatten(weights)), expected)
 
 
 @each_framework

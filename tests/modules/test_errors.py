@@ -20,8 +20,19 @@ CHEAP = {"kernel_init": ZEROS, "recurrent_kernel_init": ZEROS}
 gru = functools.partial(jaxrnn.nnx.GRU, 3, 4, rngs=nnx.Rngs(0), **CHEAP)
 Recurrent, RecurrentCell = jaxrnn.nnx.Recurrent, jaxrnn.nnx.RecurrentCell
 
+
+def rnn(**options):
+    return jaxrnn.nnx.RNN(nnx.SimpleCell(3, 4, rngs=nnx.Rngs(0), **CHEAP), **options)
+
+
 VALUE_ERRORS = [
     (lambda: gru(num_layers=0), "`num_layers` must be at least 1"),
+    (lambda: gru(merge="sum"), "`merge='sum'` .* needs `bidirectional=True`"),
+    (lambda: gru(residual=True), "widths must agree, but `layer` takes 3 features and outputs 4"),
+    (lambda: rnn()(X[0, 0]), r"`inputs` must have a time axis .* got shape \(3,\)"),
+    (lambda: rnn()(X, seq_lengths=[9, 1]), "`seq_lengths` must lie between 0 and the 5"),
+    (lambda: rnn()(X, mask=np.ones(5, bool)), "`mask` must have the shape of `inputs`"),
+    (lambda: rnn(implementation="cudnn"), "`implementation` must be one of"),
     (lambda: gru(dropout=1.5), r"`dropout` .* \[0, 1\), got 1.5"),
     (lambda: gru(implementation="cudnn"), "`implementation` must be one of"),
     (lambda: gru(rngs=nnx.Rngs(dropout=0)), "`rngs` needs a `params` stream"),
@@ -32,6 +43,8 @@ VALUE_ERRORS = [
 ]
 TYPE_ERRORS = [
     (lambda: gru(kernel_metadata=(None, "model")), "`kernel_metadata` must be a dict"),
+    (lambda: jaxrnn.nnx.RNN(NOISY), "`cell` must be a Flax cell.* in `Recurrent`"),
+    (lambda: jaxrnn.linen.RNN(linen.GRUCell).init(KEY, X), "`cell` must be .* the class GRUCell"),
     (lambda: gru(dtype=int), "`dtype` must be floating"),
     (lambda: gru(dtype=jnp.float32)(X.astype(int)), "Embed token ids"),
     (lambda: gru(rngs=KEY), "`rngs` must be an `nnx.Rngs`, got a random key"),

@@ -251,7 +251,7 @@ def test_eager_calls_compile_once_and_keep_no_stale_value(framework, caplog):
 @slow
 @each_framework
 def test_a_traced_value_that_the_cell_closes_over_gets_its_gradient(framework):
-    params, rest, _ = as_function(framework.flax.RNN(own(framework)), INPUTS)
+    params, _, _ = as_function(framework.flax.RNN(own(framework)), INPUTS)
 
     def loss(scale, kind):
         rnn = kind(own(framework, lambda cell, h: scale * h))
@@ -286,7 +286,10 @@ def test_on_a_mesh(framework, way):
         operands = jax.device_put(params, P()), jax.device_put(inputs, P("data"))
         assert_close(gradient(apply)(*operands), expected)
         (choice,) = jaxrnn.which_engines(apply, *operands)
-        assert (choice.cell, choice.engine) == ("FunctionCell", "xla" if way == "auto" else "kernel")
+        assert (choice.cell, choice.engine) == (
+            "FunctionCell",
+            "xla" if way == "auto" else "kernel",
+        )
 
 
 def test_a_plain_jit_may_close_over_an_nnx_module_that_is_given_its_carry():

@@ -86,6 +86,9 @@ INDEPENDENT = {
     "lookups": lambda h: jnp.asarray(TABLE)[best(h)] + jnp.take_along_axis(h, best(h)[:, None], 1),
     "writes": lambda h: jax.vmap(lambda row, i: row.at[i].add(1))(h, best(h)).at[:, 0].set(2.0),
     "images": lambda h: convolve(h[:, None])[:, 0] + rolling(h, (1, 3)) + jnp.fft.fft(h).real,
+    "strided": lambda h: lax.conv_general_dilated(
+        jnp.stack([h, h * h], 1), np.float32(TABLE[:3].reshape(2, 2, 3)), (2,), [(3, 1)], None, (2,)
+    ).reshape(-1, 4),
     "loops": lambda h: lax.fori_loop(0, 2, lambda _, h: jax.nn.relu(h @ TABLE), h),
     "top": lambda h: jnp.pad(lax.top_k(jax.nn.gelu(h), 2)[0], [(0, 0), (1, 1)]),
 }

@@ -73,4 +73,5 @@ def test_what_is_saved_today_loads(tmp_path):
 def test_every_subject_and_every_module_is_stored():
     assert set(subjects.NAMES) == set().union(*STORED.values())
     kinds = {kind for kind, _, _ in subjects.MODULES.values()}
+    kinds.add("RNN")  # It stores what Flax's does, which tests/modules/test_rnn.py checks.
     assert kinds == set(jaxrnn.nnx.__all__) == set(jaxrnn.linen.__all__)
