@@ -37,7 +37,6 @@ _KNOWN = frozenset().union(
     shift_left shift_right_arithmetic shift_right_logical sort top_k""".split(),  # noqa: SIM905
 )
 _BODIES = {"cond": ["branches"], "scan": ["jaxpr"], "while": ["cond_jaxpr", "body_jaxpr"]}
-_THE_SAME_FOR_ALL = {"broadcast_in_dim", "constant", "input"}  # Or else the rows themselves.
 _SIZES = {"limit_indices", "new_sizes", "shape", "slice_sizes"}
 
 
@@ -72,7 +71,7 @@ def row_axes(
                 row_axes(*bodies, sizes, ())
         elif any(axis is not None for axis in given):
             _check_rows_kept(one, axes[one], given)
-        elif axes[one] is not None and one not in draws and one.op not in _THE_SAME_FOR_ALL:
+        elif axes[one] is not None and one not in draws and not _is_uniform(one, axes[one]):
             raise NotByRow(f"it gives each row a value of its own, with `{one.op}`{line_of(one)}")
         elif one.op == "array":
             check_same_constants([one.params["held"].array], [other.params["held"].array])
@@ -117,6 +116,13 @@ def _row_axis(one: Node, other: Node, sizes: tuple[int, int]) -> int | None:
     if axes[1:] or any(one.shape[a] * sizes[1] != other.shape[a] * sizes[0] for a in axes):
         raise _mixing(one)
     return axes[0] if axes else None
+
+
+def _is_uniform(one: Node, axis: int | None) -> bool:
+    """Whether a node that gains a row axis is the same for all rows, or is the rows themselves."""
+    if one.op == "iota":
+        return one.params["dimension"] != axis
+    return one.op in ("broadcast_in_dim", "constant", "input")
 
 
 def _bodies(one: Node) -> list[list[Node]]:

@@ -80,6 +80,7 @@ MIXING = {
 }
 INDEPENDENT = {
     "axis one": lambda h: jax.nn.softmax(h, 1) + h[:, ::-1].cumsum(1) + jnp.sort(h, 1),
+    "one hot": lambda h: h * jax.nn.one_hot(best(h), 4),
     "heads": lambda h: (h.reshape(-1, 2) @ TABLE[:2, :2]).reshape(len(h), -1),
     "transposed": lambda h: (TABLE @ h.T).T + jnp.ones_like(h),
     "outer": lambda h: jnp.einsum("bi,bj,bj->bi", h, h, h),
