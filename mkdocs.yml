@@ -14,6 +14,7 @@ nav:
       - ragged.md
       - flax.md
       - interop.md
+      - deployment.md
       - sharding.md
       - gpu.md
       - own-cells.md
@@ -28,6 +29,7 @@ nav:
       - api/linen.md
       - api/ops.md
       - api/interop.md
+      - api/native.md
 
 theme:
   name: material

@@ -24,6 +24,7 @@ import jaxrnn
 WHEEL, CHECKPOINT = "g2p_en-2.1.0-py3-none-any.whl", "g2p_en/checkpoint20.npz"
 WORDS = ["a", "cat", "speech", "recurrent", "activationist"]
 MOST_PHONEMES = 20
+UNREADABLE = OSError, KeyError, ValueError, zipfile.BadZipFile
 
 LETTERS = ["<pad>", "<unk>", "</s>", *string.ascii_lowercase]
 VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"
@@ -97,7 +98,7 @@ def main() -> None:
     options = parser.parse_args()
     try:
         arrays = read_checkpoint(options.wheel)
-    except (OSError, KeyError, ValueError, zipfile.BadZipFile) as error:
+    except UNREADABLE as error:
         parser.error(
             f"cannot read {CHECKPOINT} in {options.wheel}: {error}\n"
             "Get the wheel with `pip download --no-deps g2p-en==2.1.0`."

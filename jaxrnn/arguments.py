@@ -151,6 +151,14 @@ def _as_vectors(name: str, value: Any, layer: Layer, axes: tuple[str, ...]) -> A
     return inputs
 
 
+def as_length(length: Any) -> Any:
+    if length is None:
+        raise ValueError("A cell without inputs needs `length`, the number of steps to run.")
+    return (
+        length if jax.export.is_symbolic_dim(length) else checks.int_at_least(0, "length", length)
+    )
+
+
 def as_lengths(value: Any, batch: Shape, steps: int) -> Any:
     """Checks `seq_lengths`, and returns them as int32."""
     if value is None:

@@ -94,11 +94,11 @@ def scan(
     settings = _settings(implementation, reverse, time_major, checkpoint_every)
     if frames is None:
         rows = batch_of(layer, initial_carry, seq_lengths)
-        steps = _as_length(length)
+        steps = arguments.as_length(length)
         frames = (steps, *rows) if time_major else (*rows, steps)
     batch = list(frames)
     steps, batch = batch.pop(settings.time_axis(len(frames) - 1)), tuple(batch)
-    if length is not None and _as_length(length) != steps:
+    if length is not None and arguments.as_length(length) != steps:
         raise ValueError(
             f"`length` is {length}, but `inputs` has {steps} time steps. It is for a cell without "
             "inputs; pass each row's length as `seq_lengths`."
@@ -206,14 +206,6 @@ def _settings(
     checks.one_of(Implementation, "implementation", implementation)
     reverse = checks.boolean("reverse", reverse)
     return Settings(implementation, reverse, bool(time_major), checkpoint_every)
-
-
-def _as_length(length: Any) -> Any:
-    if length is None:
-        raise ValueError("A cell without inputs needs `length`, the number of steps to run.")
-    return (
-        length if jax.export.is_symbolic_dim(length) else checks.int_at_least(0, "length", length)
-    )
 
 
 def batch_of(layer: Layer, carry: Carry | None, per_row: Any) -> Shape:

@@ -10,8 +10,8 @@ from jax import Array, lax
 
 from jaxrnn import arguments, checks, sequence
 from jaxrnn.cells import Carry, FunctionCell
-from jaxrnn.cells.function import inside_step_fn
-from jaxrnn.engines import dispatch
+from jaxrnn.composing import run_layer
+from jaxrnn.engines import Settings, dispatch
 from jaxrnn.engines.cpu import engine
 from jaxrnn.engines.cpu.row import RowKernel
 from jaxrnn.engines.cpu.targets import Target
@@ -22,8 +22,13 @@ from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.layers import Layer, first_cell, reads_backward
 from jaxrnn.native import int8
 from jaxrnn.plain import plain, restored
+from jaxrnn.resets import Flags
+from jaxrnn.running import Call
 
 Weights = Literal["float32", "int8"]
+
+# As `step` would do inside a step function, but for its `jit`, which hides the user's lines.
+_ONE_STEP = Call(Settings("auto", time_major=True, inline=True), drop_states=False)
 
 _kernel = functools.lru_cache(maxsize=64)(RowKernel)
 
@@ -89,9 +94,10 @@ def _trace(layer: Layer, start: Carry, frame: Any) -> tuple[Program, list[Array]
     output_types = []
 
     def step(layer: Layer, carry: Carry, pairs: Any) -> tuple[Carry, Any]:
-        x = jax.tree.map(_from_pairs, frame, pairs)
-        with inside_step_fn(True):
-            carry, y = sequence.step(layer, restored(carry), x, deterministic=True)
+        inputs = jax.tree.map(lambda *leaves: _from_pairs(*leaves)[None], frame, pairs)
+        starts, flags = (restored(carry), None), Flags(jnp.ones(1, bool), None)
+        carry, outputs, _ = run_layer("layer", layer, starts, inputs, flags, None, _ONE_STEP)
+        y = jax.tree.map(lambda output: output[0], outputs)
         output_types.append(jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), y))
         return plain(carry), jax.tree.map(_as_pairs, y)
 

@@ -83,10 +83,8 @@ class Stream:
             length: The number of steps, for a layer without inputs.
         """
         inputs = as_arrays("frames", frames, self._frames, timed=True)
-        if length is not None or not inputs:
-            length = checks.int_at_least(0, "length", length)
-        steps = len(inputs[0]) if inputs else length or 0
-        if length not in (None, steps):
+        steps = len(inputs[0]) if inputs else arguments.as_length(length)
+        if length is not None and arguments.as_length(length) != steps:
             raise ValueError(f"`length` is {length}, but `frames` has {steps} time steps.")
         outputs = [np.empty((steps, *one.shape), one.dtype) for one in self._outputs]
         self._run(self._call(steps, inputs + outputs))
@@ -94,8 +92,11 @@ class Stream:
 
     def reset(self, carry: Carry | None = None) -> None:
         """Goes back to the layer's start, or to one row's `carry` if that is given."""
-        given = plain(arguments.as_carry("carry", carry, self._layer, ()))
-        self._carry[...] = self._start if carry is None else self._lowered.carry_bytes(given)
+        if carry is None:
+            self._carry[...] = self._start
+        else:
+            given = arguments.as_carry("carry", carry, self._layer, ())
+            self._carry[...] = self._lowered.carry_bytes(plain(given))
 
     @property
     def carry(self) -> Carry:

@@ -61,7 +61,7 @@ class Products:
     """
 
     def __init__(self, layout: Layout, views: Mapping[Table, View], target: Target) -> None:
-        self._layout = layout
+        self._layout, self._target = layout, target
         self._weights: dict[Table, Weight] = {}  # By the table of each product's result.
         self._packed: dict[Weight, Buffer] = {}
         planned = [(s.rate, product) for s in layout.plan.stages for product in s.products]

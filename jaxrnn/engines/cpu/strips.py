@@ -50,7 +50,7 @@ class Strips(Products):
         self, worker: Worker, weight: Weight, mirror: Int
     ) -> Iterator[tuple[Int, int, Matrix]]:
         """Yields a strip's first panel, their number, and itself: in a loop, and for the rest."""
-        code, widest = worker.code, worker.target.tile_panels[0]
+        code, widest = worker.code, self._target.tile_panels[0]  # Another processor may pack.
         whole, rest = divmod(count_panels(weight.width), widest)
 
         def strip(number: Int, panels: int) -> tuple[Int, int, Matrix]:
