@@ -33,10 +33,10 @@ LAYERS = {
     "no layer": ([CELL], {}, TypeError, "`layer` must be a jaxrnn cell"),
     "weights": (CELL, {"weights": "int4"}, ValueError, "`weights` must be one of.*'int4'"),
     "operation": (
-        function(lambda _, x: jnp.cumsum(x)),
+        function(lambda _, x: jnp.sort(x)),
         {},
         NotImplementedError,
-        r"uses `cumsum` at .*test_errors.py:\d+",
+        r"uses `sort` at .*test_errors.py:\d+",
     ),
     "effect": (function(printing), {}, NotImplementedError, "side effect"),
     "shapes": (jax.eval_shape(lambda: CELL), {}, TypeError, "needs the values of the weights"),

@@ -1,6 +1,6 @@
 """The products of a kernel for one row, which spends most of its time reading the weights.
 
-A matrix is packed in *strips*, as wide as the tile of one row, each in row-major order. That tile
+A matrix is packed in *strips*, as wide as a tile of one row, each in row-major order. That tile
 then reads one stream of addresses, which Zen 5's second-level cache delivers up to twice as fast as
 a stream for each panel.
 """
@@ -17,6 +17,8 @@ from jaxrnn.engines.cpu.tiles import BLOCK_DEPTH, Matrix, count_panels
 from jaxrnn.engines.cpu.tokens import Span
 from jaxrnn.engines.cpu.values import Int
 from jaxrnn.engines.cpu.walk import Walk
+
+STRIP_PANELS = 8  # Wider strips leave less in the cache for the pass that comes back over them.
 
 
 class Strips(Products):
@@ -50,7 +52,8 @@ class Strips(Products):
         self, worker: Worker, weight: Weight, mirror: Int
     ) -> Iterator[tuple[Int, int, Matrix]]:
         """Yields a strip's first panel, their number, and itself: in a loop, and for the rest."""
-        code, widest = worker.code, self._target.tile_panels[0]  # Another processor may pack.
+        # Not the worker's target: the processor that packs need not be the one that multiplies.
+        code, widest = worker.code, min(self._target.tile_panels[0], STRIP_PANELS)
         whole, rest = divmod(count_panels(weight.width), widest)
 
         def strip(number: Int, panels: int) -> tuple[Int, int, Matrix]:
