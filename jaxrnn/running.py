@@ -13,8 +13,12 @@ from jax import Array, lax
 from jaxrnn import engines, resets
 from jaxrnn.cells import Carry, Cell, FunctionCell, Noise, noise, step
 from jaxrnn.engines import Settings, sharding
+from jaxrnn.graphs.tracing import trace
+from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.plain import plain, restored
 from jaxrnn.resets import Flags, Restart
+
+_CLOSURE = "the step closes over an array on Explicit mesh axes, so pass that in `params`"
 
 
 class Call(NamedTuple):
@@ -68,6 +72,14 @@ def run_cell(
         if key is not None and noise.noise_options(cell):
             masks = noise.draw_noise(cell, key, flags.live.shape, time_axis)
 
+    # `shard_map` cannot close over arrays on Explicit axes, so then JAX is left to split the rows.
+    if whole := isinstance(cell, FunctionCell) and _closes_over_mesh(cell, start, carry, inputs):
+        if call.settings.implementation == "kernel":
+            raise Unsupported(_CLOSURE).for_caller()
+        call = call._replace(settings=call.settings._replace(implementation="autodiff"))
+        batch = flags.live.shape[:time_axis] + flags.live.shape[time_axis + 1 :]
+        carry = _for_rows(start, batch) if carry is None else carry
+
     # A reset goes to a weight. If each row has its own, that rides along with the carry instead.
     targets = plain(_typed_like(start if reset_to is None else reset_to, carry, start))
     shared, own = _partition(targets, plain(start)) if flags.reset is not None else (None, None)
@@ -75,7 +87,7 @@ def run_cell(
     run = functools.partial(_run_rows, call)
     sequences = plain(inputs), masks, flags
     final, (outputs, carries) = sharding.per_shard(
-        run, list(call.sharded), time_axis, weights, rows, sequences
+        run, list(call.sharded), time_axis, weights, rows, sequences, whole=whole
     )
     return restored(Ran(final, outputs, carries))
 
@@ -86,7 +98,7 @@ def _run_rows(call: Call, weights: Any, rows: Any, sequences: Any) -> tuple[Carr
     axis = settings.time_axis(live.ndim - 1)
     if alike := carry is None:
         batch = live.shape[:axis] + live.shape[axis + 1 :]
-        carry = jax.tree.map(lambda part: lax.broadcast(part, batch), start)
+        carry = _for_rows(start, batch)
     dropping = call.drop_states and call.masked
     before, at_end = resets.restarts(
         flags, axis, reverse=settings.reverse, holes=call.holes, drop_states=dropping
@@ -115,6 +127,18 @@ def _run_rows(call: Call, weights: Any, rows: Any, sequences: Any) -> tuple[Carr
         alike=alike and not jax.tree.leaves(own),
     )
     return at_end.apply(carry, _merge(shared, own)), outputs
+
+
+def _for_rows(start: Carry, batch: tuple[int, ...]) -> Carry:
+    return jax.tree.map(lambda part: lax.broadcast(part, batch), start)
+
+
+def _closes_over_mesh(cell: FunctionCell, start: Carry, carry: Carry | None, inputs: Any) -> bool:
+    if not sharding.explicit_mesh((cell, carry, inputs)):
+        return False
+    frame = jax.tree.map(lambda row, given: row.update(dtype=given.dtype), cell.frame, inputs)
+    traced = trace(FunctionCell.advance, cell, _typed_like(start, carry, start), frame)
+    return sharding.explicit_mesh(traced.closure) is not None
 
 
 def _typed_like(targets: Carry, carry: Carry | None, start: Carry) -> Carry:

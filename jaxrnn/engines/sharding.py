@@ -16,21 +16,25 @@ def batch_spec(array: Array, axes: range) -> list[Any]:
     return [jax.typeof(array).sharding.spec[axis] for axis in axes]
 
 
+def explicit_mesh(tree: Any) -> Any:
+    """The mesh of some arrays, if it has Explicit axes. One that came from the host is on none."""
+    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(tree)]
+    return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+
 def per_shard(
     function: Callable[[Any, Any, Any], tuple[Any, Any]],
     batch: list[Any],
     time_axis: int,
     *operands: Any,
+    whole: bool = False,
 ) -> tuple[Any, Any]:
     """`function(weights, rows, sequences) -> (rows, sequences)`, for each shard of Explicit axes.
 
     All rows are sharded as `batch` says, and no further, and the weights are gathered. So the
-    engines never meet an Explicit axis.
+    engines never meet an Explicit axis, unless the function must see the arrays `whole`.
     """
-    # An array that came from the host is on no mesh, even if the others are.
-    meshes = [jax.typeof(array).sharding.mesh for array in jax.tree.leaves(operands)]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
+    if (mesh := explicit_mesh(operands)) is None:
         return function(*vary_together(operands))
     tokens = [*batch[:time_axis], None, *batch[time_axis:]]
     specs = PartitionSpec(), PartitionSpec(*batch), PartitionSpec(*tokens)
@@ -38,12 +42,19 @@ def per_shard(
         jax.sharding.reshard(operand, NamedSharding(mesh, spec))
         for operand, spec in zip(operands, specs, strict=True)
     ]
+    if whole:
+        return function(*placed)
+    if not any(batch):  # A `vmap` may have taken every axis, and then `shard_map` would refuse.
+        with jax.sharding.use_abstract_mesh(mesh):
+            on_auto_axes = jax.sharding.auto_axes(function, out_sharding=PartitionSpec())
+            return on_auto_axes(*vary_together(placed))
     return jax.shard_map(
         lambda *shards: function(*vary_together(shards)),
         mesh=mesh,
         in_specs=specs,
         out_specs=specs[1:],
-        axis_names=set(mesh.explicit_axes),
+        # No names means all, but for any that a `vmap` has taken.
+        axis_names=set() if mesh.are_all_axes_explicit else set(mesh.explicit_axes),
     )(*placed)
 
 
