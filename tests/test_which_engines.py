@@ -18,7 +18,7 @@ GRU, X = CASE.layer, CASE.inputs
 
 
 def test_each_pass_of_each_cell_is_listed_however_often_we_ask():
-    layer = jaxrnn.Stack([GRU, jaxrnn.ElmanCell(GRU.w_h, np.eye(57), activation_fn=jnp.cumsum)])
+    layer = jaxrnn.Stack([GRU, jaxrnn.ElmanCell(GRU.w_h, np.eye(57), activation_fn=jnp.sort)])
     train = jax.jit(jax.grad(lambda layer, inputs: scan(layer, inputs)[1].sum()))
     choices = which_engines(train, layer, jax.ShapeDtypeStruct(X.shape, X.dtype))
     assert sorted(choice[:3] for choice in choices) == [
@@ -27,7 +27,7 @@ def test_each_pass_of_each_cell_is_listed_however_often_we_ask():
         ("GRUCell", "backward", "kernel"),
         ("GRUCell", "forward", "kernel"),
     ]
-    assert all(("`cumsum`" in c.reason) == (c.engine == "xla") for c in choices)
+    assert all(("`sort`" in c.reason) == (c.engine == "xla") for c in choices)
     assert which_engines(train, layer, X) == choices
 
 
