@@ -19,7 +19,7 @@ from jaxrnn.running import Call, Ran, run_cell
 def run_layer(
     name: str,
     layer: Layer,
-    starts: tuple[Carry | None, Carry | None],
+    starts: tuple[Carry | None, ...],
     inputs: Any,
     flags: Flags,
     key: Array | None,
@@ -49,7 +49,7 @@ def run_layer(
     match layer:
         case Cell() | FunctionCell():
             inputs = arguments.handed_on(name, inputs, layer, flags.live.shape)
-            return run_cell(layer, *starts, inputs, flags, key, call)
+            return run_cell(layer, starts[0], starts[1], inputs, flags, key, call)
         case Reversed():
             return run("layer", layer.layer, inputs, None, turn=True)
         case Residual():

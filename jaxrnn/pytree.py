@@ -13,7 +13,9 @@ def option(*, default: Any, kw_only: bool = True) -> Any:
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(option,))
+@dataclass_transform(
+    frozen_default=True, eq_default=False, field_specifiers=(option, dataclasses.field)
+)
 class Pytree:
     """Makes each subclass a frozen dataclass and a pytree.
 
@@ -50,7 +52,7 @@ class Pytree:
             vars(self)[name] = value.resolve() if isinstance(value, FunctionName) else value
 
 
-Node = TypeVar("Node", bound=Pytree)
+SomePytree = TypeVar("SomePytree", bound=Pytree)
 
 
 def field_names(node: Any, *, static: bool) -> list[str]:
@@ -59,7 +61,7 @@ def field_names(node: Any, *, static: bool) -> list[str]:
     return [field.name for field in fields if field.metadata.get("static", False) == static]
 
 
-def with_fields(node: Node, /, **fields: Any) -> Node:
+def with_fields(node: SomePytree, /, **fields: Any) -> SomePytree:
     """Like `dataclasses.replace`, but without validation."""
     changed = object.__new__(type(node))
     vars(changed).update(vars(node), **fields)

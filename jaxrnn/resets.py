@@ -51,8 +51,8 @@ def restarts(
     steps = flags.live.shape[axis]
 
     def at_boundaries(flag: Array, after: bool) -> Array:
-        margins = [(after, not after, 0) if a == axis else (0, 0, 0) for a in range(flag.ndim)]
-        return lax.pad(flag, False, [tuple(map(int, margin)) for margin in margins])
+        margin = (1, 0, 0) if after else (0, 1, 0)
+        return lax.pad(flag, False, [margin if a == axis else (0, 0, 0) for a in range(flag.ndim)])
 
     reset = None if flags.reset is None else at_boundaries(flags.reset, after=False)
     skipped, dropped = at_boundaries(~flags.live, after=not reverse), None

@@ -68,9 +68,9 @@ def run_cell(
     time_axis = call.settings.time_axis(flags.live.ndim - 1)
     if isinstance(cell, Cell):
         dtype = jax.tree.leaves(start)[0].dtype
-        cell, carry = jax.tree.map(lambda array: array.astype(dtype), (cell, carry))
         if key is not None and noise.noise_options(cell):
             masks = noise.draw_noise(cell, key, flags.live.shape, time_axis)
+        cell, carry = jax.tree.map(lambda array: array.astype(dtype), (cell, carry))
 
     # `shard_map` cannot close over arrays on Explicit axes, so then JAX is left to split the rows.
     if whole := isinstance(cell, FunctionCell) and _closes_over_mesh(cell, start, carry, inputs):

@@ -40,10 +40,12 @@ class RowWeights(Weights):
         value = self._dropped(product, value).astype(weight.dtype)
         operands = value.reshape(weight.shape[:-1]), weight
         if self._by_hand and self._dtype != weight.dtype:
-            forward = trace(lambda *operands: (self._multiply(*operands, 0), ()), *operands)
-            result = with_backward(forward, lambda args, _, d: self._pull_back(*args, d), *operands)
+            forward = trace(lambda *operands: (self._multiply(*operands, axis=0), ()), *operands)
+            result = with_backward(
+                forward, lambda args, _, d: self._pull_back(*args, d_result=d), *operands
+            )
         else:
-            result = self._multiply(*operands, 0)
+            result = self._multiply(*operands, axis=0)
         if weight.ndim == 3:
             blocks = jnp.split(result, len(product.blocks), axis=1)
             result = jnp.concatenate([block.reshape(-1) for block in blocks])
@@ -101,7 +103,7 @@ class RowWeights(Weights):
                 f"{where} takes a `Product`, such as `self.recurrent_product`, and then a value; "
                 f"got {describe(product)} first."
             )
-        shape = getattr(getattr(self._cell, product.weight, None), "shape", ())
+        shape: Any = getattr(getattr(self._cell, product.weight, None), "shape", ())
         matrix = len(shape) == 2 or (len(shape) == 3 and method == "dot")
         if not matrix or shape[-1] % product.of or not _lies_in(product.blocks, product.of):
             raise ValueError(

@@ -18,14 +18,14 @@ from jaxrnn.graphs.program import VIEWS, Program, Rate, hoisted, peeled, standal
 from jaxrnn.graphs.tracing import line_of, trace
 from jaxrnn.graphs.vocabulary import Unsupported, is_inexact, objection
 
-Step = Callable[[Any, Any, Any], tuple[Any, Any]]
+StepFunction = Callable[[Any, Any, Any], tuple[Any, Any]]
 """From the weights, and one row's carry and frame, to its next carry and its outputs."""
 
 
 def run(
     settings: Settings,
     cell: str,
-    step: Step,
+    step: StepFunction,
     weights: Any,
     carry: Any,
     frames: Any,
@@ -43,8 +43,8 @@ def run(
         return _once(step, weights, carry, frames, live, masked)
     traced = trace(step, weights, _row(carry, live.ndim - 1), _row(frames, live.ndim))
     arrays = [*traced.closure, *jax.tree.leaves(weights)], *map(jax.tree.leaves, (carry, frames))
-    results = grouped(traced.graph.outputs, map(jax.tree.leaves, traced.results))
-    program = Program(*grouped(traced.graph.inputs, arrays), (), *results)
+    stepped, written = grouped(traced.graph.outputs, map(jax.tree.leaves, traced.results))
+    program = Program(*grouped(traced.graph.inputs, arrays), next_carry=stepped, outputs=written)
 
     reason = ""
     if settings.implementation == "autodiff":
@@ -71,7 +71,8 @@ def run(
                 tokens |= zip(part.outputs, written, strict=True)
         return list(carried.values()), [tokens[one] for one in program.outputs]
 
-    final, outputs = checkpointing.checkpointed(run_parts, settings)(*arrays[1:], live, masked)
+    run_all = checkpointing.checkpointed(run_parts, settings)
+    final, outputs = run_all(arrays[1], arrays[2], live, masked)
     return traced.unflatten([*final, *outputs])
 
 
@@ -161,7 +162,9 @@ def _row(tree: Any, axes: int) -> Any:
     return jax.tree.map(of, tree)
 
 
-def _once(step: Step, weights: Any, carry: Any, frames: Any, live: Array, masked: bool) -> Any:
+def _once(
+    step: StepFunction, weights: Any, carry: Any, frames: Any, live: Array, masked: bool
+) -> Any:
     """One step of a time-major sequence, in plain JAX."""
     flag = live[0] if masked else None
     step_rows = functools.partial(step, weights)

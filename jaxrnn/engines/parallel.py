@@ -40,7 +40,7 @@ class _Stretch(NamedTuple):
 
 
 def walk(loop: Loop, operands: Operands) -> Results:
-    """An `xla.Walk`, which leaves any other cycle to the accelerators' loop."""
+    """An `xla.Sequential`, which leaves any other cycle to the accelerators' loop."""
     program, live = loop.program.with_results(inlined(loop.program.results)), operands.live
     short = jax.export.is_symbolic_dim(live.shape[0]) or live.shape[0] < FEWEST_STEPS
     if short or (groups := affine.groups(program)) is None:
@@ -100,10 +100,9 @@ def _steps(
 
 
 def _compose(first: _Stretch, then: _Stretch) -> _Stretch:
-    any_link = functools.reduce(jnp.logical_or, first.linked) if first.linked else None
     both = _Stretch(
         then.live,
-        [linked & any_link for linked in then.linked],
+        [linked & functools.reduce(jnp.logical_or, first.linked) for linked in then.linked],
         [
             [where(linked, _dot(row, column)) for column in zip(*first.slopes, strict=True)]
             for linked, row in zip(then.linked, then.slopes, strict=True)

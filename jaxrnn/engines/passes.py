@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 
 from jaxrnn.engines import platforms, xla
 from jaxrnn.engines.common import Loop, Operands, Results
-from jaxrnn.engines.primitive import BatchAxes, Function, Op
+from jaxrnn.engines.primitive import BatchAxes, OnArrays, Op
 from jaxrnn.engines.sharding import vary_like
 from jaxrnn.graphs import derivatives
 from jaxrnn.graphs.derivatives import Derivative
@@ -62,7 +62,7 @@ class Pass(Op):
     def define(self, *arrays: Array) -> list[Array]:
         return self._run(functools.partial(xla.run, arrangement=xla.FOR_AUTODIFF), *arrays)
 
-    def lowerings(self, platform: str) -> tuple[Function, Function | None, str]:
+    def lowerings(self, platform: str) -> tuple[OnArrays, OnArrays | None, str]:
         scan, kernel, reason = platforms.engines(self.loop.implementation, platform)
         return (
             functools.partial(self._run, scan),
@@ -97,7 +97,7 @@ class Pass(Op):
         return dataclasses.replace(self, loop=self.loop._replace(program=program))
 
     def _run(self, engine: platforms.Engine, *arrays: Array) -> list[Array]:
-        operands = Operands(*grouped(arrays, self.loop.program[:4]), arrays[-1])
+        operands = Operands(*grouped(arrays, self.loop.program[:4]), live=arrays[-1])
         return vary_like(operands.live, [*itertools.chain(*engine(self.loop, operands))])
 
 
@@ -160,7 +160,7 @@ class Tangent(Op):
             list(filter(None, group)) for group in grouped(gradients, forward[:4])
         )
         weights = [known[one] for one in forward.weights]
-        found = self.for_models(assemble)(weights, results.sums) if of_weights else []
+        found = list(self.for_models(assemble)(weights, results.sums)) if of_weights else []
         found += [results.carry[program.carry.index(one)] for one in of_carry]
         found += [results.outputs[program.outputs.index(one)] for one in of_frames]
         by_input = dict(zip(itertools.compress(forward.inputs, gradients), found, strict=True))

@@ -22,7 +22,7 @@ from jaxrnn.engines.choices import EngineChoice
 from jaxrnn.graphs import evaluation
 from jaxrnn.graphs.vocabulary import Unsupported
 
-Function = Callable[..., Sequence[Array]]
+OnArrays = Callable[..., Sequence[Array]]
 BatchAxes = list[int | None]
 
 
@@ -59,7 +59,7 @@ class Op(abc.ABC):
     def define(self, *arrays: Array) -> Sequence[Array]:
         """One model's results in plain JAX, which JAX may differentiate."""
 
-    def lowerings(self, platform: str) -> tuple[Function, Function | None, str]:
+    def lowerings(self, platform: str) -> tuple[OnArrays, OnArrays | None, str]:
         """The scan for one model, and the kernel for all, or else the reason why there is none."""
         return self.define, None, "no kernel does this work"
 
@@ -82,7 +82,7 @@ class Op(abc.ABC):
         """An op with fewer results, and which operands and results it has kept."""
         return None
 
-    def for_models(self, function: Function) -> Function:
+    def for_models(self, function: OnArrays) -> OnArrays:
         for _ in range(self.stacked):
             function = jax.vmap(function)
         return function
@@ -141,7 +141,7 @@ def _prune(used: list[bool], *args: Any) -> tuple[list[bool], Any]:
 def _lower(op: Op, context: Any, *operands: Any, platform: str) -> Any:
     scan, kernel, reason = op.lowerings(platform)
 
-    def lower(function: Function, context: Any, engine: Any, reason: str = "") -> Any:
+    def lower(function: OnArrays, context: Any, engine: Any, reason: str = "") -> Any:
         if op.cell is not None:
             function = EngineChoice(op.cell, op.work, engine, reason).mark(function)
         return mlir.lower_fun(function)(context, *operands)

@@ -17,13 +17,12 @@ from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import Program, Rate, hoisted, peeled
 from jaxrnn.graphs.rules import inlined
 
-Arrays = dict[Node, Array]
-Walk = Callable[[Loop, Operands], Results]
+Sequential = Callable[[Loop, Operands], Results]
 """Runs a loop that has only frames and outputs, with time first and zeros in its padding."""
 
 
 def walk(loop: Loop, operands: Operands, *, guarded: bool = False, unroll: int = 1) -> Results:
-    """A `Walk`. It is `guarded` if JAX is to differentiate it."""
+    """A `Sequential`. It is `guarded` if JAX is to differentiate it."""
     program = loop.program
     # A weight's gradient is summed in the dtype that it enters the loop with.
     wide = [w.astype(jnp.float32) if guarded and _is_half(w) else w for w in operands.weights]
@@ -61,7 +60,7 @@ class Arrangement(NamedTuple):
     """
 
     hoists: tuple[Rate, ...]
-    walk: Walk = walk
+    walk: Sequential = walk
 
 
 # On a CPU, a product before the loop would only send its result through memory.

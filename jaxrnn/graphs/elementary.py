@@ -5,6 +5,7 @@ flat table, products, and the outer products that are summed over tokens.
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -48,7 +49,7 @@ def bare(program: Program) -> Program:
         return one.operands[0] if one.op in PLACEMENTS else rebuilt(one, one.operands, kind)
 
     given = [tuple(map(plain, group)) for group in program[:4]]
-    return Program(*given, *program[4:]).with_results(rewritten(inlined(program.results), plain))
+    return program.with_inputs(given).with_results(rewritten(inlined(program.results), plain))
 
 
 def _stays(dot: Node, side: int | None, only_summed: bool) -> bool:
@@ -56,7 +57,7 @@ def _stays(dot: Node, side: int | None, only_summed: bool) -> bool:
     if side is None:
         return only_summed and is_outer(dot)
     matrix = dot.operands[1 - side]
-    return np.prod([matrix.shape[axis] for axis in Axes.of(dot, 1 - side).kept]) > 1
+    return math.prod(matrix.shape[axis] for axis in Axes.of(dot, 1 - side).kept) > 1
 
 
 def _dot(one: Node, *operands: Array) -> Array:

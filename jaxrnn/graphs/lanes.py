@@ -15,11 +15,11 @@ from jaxrnn.graphs import flat
 from jaxrnn.graphs.flat import FEW
 from jaxrnn.graphs.nodes import Node
 
-Numbers = np.ndarray
+LaneNumbers = np.ndarray
 
 
 class Lanes:
-    """Numbers the lanes of vectors, and makes vectors of numbers.
+    """LaneNumbers the lanes of vectors, and makes vectors of numbers.
 
     Args:
         table: Makes an input of the kernel that holds an array.
@@ -31,7 +31,7 @@ class Lanes:
         self._vectors: list[Node] = []
         self._starts = [0]
 
-    def numbers(self, vector: Node) -> Numbers:
+    def numbers(self, vector: Node) -> LaneNumbers:
         if vector.op == "part":
             return self.numbers(vector.operands[0])[vector.params["start"] :][: vector.size]
         if vector.op in ("constant", "splat") and vector.size > 1:
@@ -42,7 +42,7 @@ class Lanes:
             self._starts.append(self._starts[-1] + vector.size + 1)  # No run spans the gap.
         return self._first[vector] + np.arange(vector.size)
 
-    def vector(self, numbers: Numbers) -> Node:
+    def vector(self, numbers: LaneNumbers) -> Node:
         """The values with these numbers, in order."""
         numbers = numbers.ravel()
         cuts = _cuts(numbers, most=4 * FEW)
@@ -51,8 +51,8 @@ class Lanes:
         return flat.join([self._run(numbers[a:b]) for a, b in itertools.pairwise(cuts)])
 
     def elementwise(
-        self, op: str, operands: Sequence[Numbers], dtype: Any, **params: Any
-    ) -> Numbers:
+        self, op: str, operands: Sequence[LaneNumbers], dtype: Any, **params: Any
+    ) -> LaneNumbers:
         """Makes one node for each stretch in which every operand is one run."""
         shape = np.broadcast_shapes(*(operand.shape for operand in operands))
         lines = [self._in_runs(np.broadcast_to(o, shape).ravel(), FEW) for o in operands]
@@ -64,22 +64,22 @@ class Lanes:
         ]
         return np.concatenate(list(map(self.numbers, results))).reshape(shape)
 
-    def _stretches(self, lines: Sequence[Numbers]) -> list[tuple[int, int]]:
+    def _stretches(self, lines: Sequence[LaneNumbers]) -> list[tuple[int, int]]:
         cuts = {cut for line in lines for cut in _cuts(line, most=FEW) or ()}
         return list(itertools.pairwise(sorted(cuts)))
 
-    def _in_runs(self, line: Numbers, most: int) -> Numbers:
+    def _in_runs(self, line: LaneNumbers, most: int) -> LaneNumbers:
         """The same values, gathered into one vector if they lie in more runs than this."""
         return line if _cuts(line, most) else self.numbers(self.vector(line))
 
-    def _run(self, numbers: Numbers) -> Node:
+    def _run(self, numbers: LaneNumbers) -> Node:
         vector = self._vectors[bisect.bisect(self._starts, numbers[0]) - 1]
         start = numbers[0] - self._first[vector]
         if numbers[0] == numbers[-1]:
             return flat.splat(flat.part(vector, start, 1), len(numbers))
         return flat.part(vector, start, len(numbers))
 
-    def _looked_up(self, numbers: Numbers) -> Node:
+    def _looked_up(self, numbers: LaneNumbers) -> Node:
         owners = np.searchsorted(self._starts, numbers, side="right") - 1
         used, which = np.unique(owners, return_inverse=True)
         vectors = [self._vectors[index] for index in used]
@@ -87,12 +87,12 @@ class Lanes:
         places = numbers - np.take(self._starts, owners) + ends[which]
         stride = int(places[1] != places[0])
         breaks = np.flatnonzero(np.diff(places) != stride) + 1
-        length = int(np.gcd.reduce([*breaks, len(places)]))
-        operands = flat.join(vectors), self._table(np.int32(places[::length]))
+        length = int(np.gcd.reduce(breaks, initial=len(places)))
+        operands = flat.join(vectors), self._table(places[::length].astype(np.int32))
         return flat.make("lookup", operands, len(places), vectors[0].dtype, stride=stride)
 
 
-def moved(one: Node, *operands: Numbers) -> Numbers:
+def moved(one: Node, *operands: LaneNumbers) -> LaneNumbers:
     """Does one of `vocabulary.MOVES` in NumPy."""
     params, first = one.params, operands[0]
     match one.op:
@@ -125,7 +125,9 @@ def moved(one: Node, *operands: Numbers) -> Numbers:
     return first.reshape(one.shape)
 
 
-def _padded(array: Numbers, fill: Numbers, margins: Any, shape: tuple[int, ...]) -> Numbers:
+def _padded(
+    array: LaneNumbers, fill: LaneNumbers, margins: Any, shape: tuple[int, ...]
+) -> LaneNumbers:
     places = [
         low + (gap + 1) * np.arange(n)
         for (low, _, gap), n in zip(margins, array.shape, strict=True)
@@ -136,7 +138,7 @@ def _padded(array: Numbers, fill: Numbers, margins: Any, shape: tuple[int, ...])
     return padded
 
 
-def _cuts(numbers: Numbers, most: int) -> list[int] | None:
+def _cuts(numbers: LaneNumbers, most: int) -> list[int] | None:
     """The ends of the *runs*, in which numbers count up or repeat. `None` if there are too many."""
     steps, cuts = np.diff(numbers), [0]
     while cuts[-1] < len(numbers):

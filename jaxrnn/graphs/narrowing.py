@@ -9,7 +9,7 @@ from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import Program
 from jaxrnn.graphs.simplifying import rebuilt
 
-Span = tuple[int, int]
+Cut = tuple[int, int]
 """A start and a width."""
 
 
@@ -37,7 +37,7 @@ def narrowed(program: Program) -> Program:
     """
     nodes = program.nodes()
     spans = _spans(nodes, program)
-    pieces: dict[Node, dict[Span, Node]] = {}
+    pieces: dict[Node, dict[Cut, Node]] = {}
 
     def whole(one: Node) -> Node:
         return flat.join(list(pieces[one].values()))
@@ -53,7 +53,7 @@ def narrowed(program: Program) -> Program:
             return flat.make(one.op, operands, width, one.dtype, **one.params)
         operands = list(map(whole, one.operands))
         if one.op == "reduce" and one.size == 1:
-            return flat.reduce(one.params["how"], *operands)
+            return flat.reduce(one.params["how"], operands[0])
         return flat.join(operands) if one.op == "join" else rebuilt(one, operands)
 
     for one in nodes:
@@ -61,9 +61,9 @@ def narrowed(program: Program) -> Program:
     return program.with_results(map(whole, program.results))
 
 
-def _spans(nodes: list[Node], program: Program) -> dict[Node, list[Span]]:
+def _spans(nodes: list[Node], program: Program) -> dict[Node, list[Cut]]:
     """Goes from the results back, and cuts each node as its users ask."""
-    asked: dict[Node, set[Span]] = collections.defaultdict(set)
+    asked: dict[Node, set[Cut]] = collections.defaultdict(set)
     any_way = set(program.results)  # All of these is needed, in whatever pieces.
     spans = {}
     for one in reversed(nodes):
@@ -78,7 +78,7 @@ def _spans(nodes: list[Node], program: Program) -> dict[Node, list[Span]]:
     return spans
 
 
-def _apart(asked: set[Span], size: int, with_gaps: bool) -> list[Span] | None:
+def _apart(asked: set[Cut], size: int, with_gaps: bool) -> list[Cut] | None:
     cuts = sorted({0, size, *(end for start, width in asked for end in (start, start + width))})
     spans = [(start, stop - start) for start, stop in itertools.pairwise(cuts)]
     if len(spans) > FEW or not asked <= set(spans):

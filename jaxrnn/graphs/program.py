@@ -73,6 +73,9 @@ class Program(NamedTuple):
 
         return {one: rate(one) for one in (*self.inputs, *computed)}
 
+    def with_inputs(self, groups: Iterable[Nodes]) -> "Program":
+        return Program._make([*groups, *self[4:]])
+
     def with_results(self, results: Iterable[Node]) -> "Program":
         flat = iter(results)
         return Program(*self[:4], *(tuple(itertools.islice(flat, len(old))) for old in self[4:]))
@@ -97,7 +100,7 @@ def standalone(program: Program) -> Program:
     new = [inputs(r, (n.type for n in old)) for r, old in zip(roles, program[:4], strict=True)]
     given = dict(zip(program.inputs, itertools.chain(*new), strict=True))
     results = rewritten(program.results, given=given)
-    return Program(*new, *program[4:]).with_results(results)
+    return program.with_inputs(new).with_results(results)
 
 
 def trimmed(program: Program) -> Program:

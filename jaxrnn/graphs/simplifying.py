@@ -1,5 +1,6 @@
 """Identities that every new node goes through, so that the passes meet few ways to say a thing."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ def simplified(new: Node) -> Node:
     if op in _RESHAPES and new.size == operands[0].size and not _permutes(new):
         return _reshaped(new)
     if op in _NEUTRAL:
-        for one, other in operands, operands[::-1]:
+        for one, other in itertools.permutations(operands, 2):
             if other.is_constant(_NEUTRAL[op]) and one.type == new.type:
                 return one
     if op in ("real", "imag") and operands[0].op == "complex":

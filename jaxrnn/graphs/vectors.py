@@ -14,7 +14,7 @@ from jaxrnn.graphs import flat, narrowing
 from jaxrnn.graphs.elementary import bare, elementary
 from jaxrnn.graphs.evaluation import evaluate
 from jaxrnn.graphs.flat import FEW
-from jaxrnn.graphs.lanes import Lanes, Numbers, moved
+from jaxrnn.graphs.lanes import LaneNumbers, Lanes, moved
 from jaxrnn.graphs.nodes import Node, constant, inputs, node
 from jaxrnn.graphs.products import Axes, value_side
 from jaxrnn.graphs.program import Program, Rate
@@ -104,7 +104,7 @@ class _Vectoriser:
     def __init__(self, program: Program) -> None:
         self._program, self._rates = program, program.rates()
         self._weights: dict[Node, Node] = {}  # By their sources.
-        self._numbers: dict[Node, Numbers] = {}
+        self._numbers: dict[Node, LaneNumbers] = {}
         self._lanes = Lanes(self._table)
 
     def run(self) -> Vectorised:
@@ -126,7 +126,7 @@ class _Vectoriser:
         terms = tuple(
             (n.shape, len(h), len(h[0])) for n, h in zip(program.sums, heads, strict=True)
         )
-        vectors = Program(tuple(self._weights.values()), *given, *results, sums)
+        vectors = Program._make([tuple(self._weights.values()), *given, *results, sums])
         return Vectorised(vectors, program.weights, tuple(self._weights), terms)
 
     def _is_outer(self, one: Node) -> bool:
@@ -134,7 +134,7 @@ class _Vectoriser:
             self._rates[o] is not Rate.CALL for o in one.operands
         )
 
-    def _operation(self, one: Node) -> Numbers:
+    def _operation(self, one: Node) -> LaneNumbers:
         if one.op in MOVES:
             return moved(one, *map(self._array, one.operands))
         if one.op in ("name", "stop_gradient"):
@@ -158,7 +158,7 @@ class _Vectoriser:
             return self._lanes.elementwise("narrow", [numbers], np.float32, to=one.dtype.name)
         return numbers
 
-    def _elementwise(self, one: Node) -> Numbers:
+    def _elementwise(self, one: Node) -> LaneNumbers:
         op, dtype, params = one.op, lane_dtype(one), {}
         if op == "convert_element_type" and lane_dtype(one.operands[0]) == dtype:
             return self._array(one.operands[0])
@@ -172,7 +172,7 @@ class _Vectoriser:
             }
         return self._lanes.elementwise(op, list(map(self._array, one.operands)), dtype, **params)
 
-    def _reduction(self, one: Node) -> Numbers:
+    def _reduction(self, one: Node) -> LaneNumbers:
         lanes, how, numbers = self._lanes, FOLDS[one.op], self._array(one.operands[0])
         axes = sorted(axis for axis in one.params["axes"] if numbers.shape[axis] > 1)
         if not axes:
@@ -186,7 +186,7 @@ class _Vectoriser:
             return np.stack([lanes.numbers(flat.reduce(how, lanes.vector(row))) for row in numbers])
         return lanes.numbers(flat.reduce(how, lanes.vector(numbers), outer, numbers.shape[-1]))
 
-    def _product(self, dot: Node) -> Numbers:
+    def _product(self, dot: Node) -> LaneNumbers:
         side, dtype = value_side(dot, self._rates) or 0, _operand_dtype(dot)
         values = Axes.of(dot, side).arrange(self._array(dot.operands[side]))
         _check_size(len(values) * len(values[0]) * _PRODUCT_COST)
@@ -198,7 +198,7 @@ class _Vectoriser:
             heads = Axes.of(dot, 1 - side).arrange(weight.astype(np.float32))
             return [lax.index_in_dim(heads, head, keepdims=False).T for head in range(len(heads))]
 
-        def multiply(value: Numbers, matrix: Node) -> Numbers:
+        def multiply(value: LaneNumbers, matrix: Node) -> LaneNumbers:
             operands = self._operand(value, dtype), self._weight(matrix, matrix.type)
             return self._lanes.numbers(
                 flat.make("product", operands, matrix.shape[1], np.float32, rounding=dtype)
@@ -213,14 +213,14 @@ class _Vectoriser:
         left, right = (Axes.of(dot, i).arrange(self._array(o)) for i, o in enumerate(dot.operands))
         _check_size(left.shape[0] * left.shape[2] * _PRODUCT_COST)
 
-        def term(one: Numbers, other: Numbers) -> Node:
+        def term(one: LaneNumbers, other: LaneNumbers) -> Node:
             operands = self._operand(one, dtype), self._operand(other, dtype)
             kind = ShapedArray((one.size, other.size), np.float32)
             return node("outer", operands, kind, {"rounding": dtype})
 
         return [list(map(term, one.T, other.T)) for one, other in zip(left, right, strict=True)]
 
-    def _operand(self, numbers: Numbers, dtype: str) -> Node:
+    def _operand(self, numbers: LaneNumbers, dtype: str) -> Node:
         return self._unrounded(self._lanes.vector(numbers), dtype)
 
     def _unrounded(self, vector: Node, dtype: Any) -> Node:
@@ -239,7 +239,7 @@ class _Vectoriser:
             return self._weight(one, _flat_type(one))
         return self._lanes.vector(self._numbers[one])
 
-    def _array(self, one: Node) -> Numbers:
+    def _array(self, one: Node) -> LaneNumbers:
         if one not in self._numbers:
             numbers = self._lanes.numbers(self._vector(one)) if one.size else np.zeros(0, int)
             self._numbers[one] = numbers.reshape(one.shape)

@@ -43,7 +43,7 @@ class Arrays(NamedTuple):
         return self.b_x is not None or self.b_h is not None
 
 
-class Layout(NamedTuple):
+class Convention(NamedTuple):
     """A framework's order of gates, and whether its matrices have a row for each gate value."""
 
     gates: dict[Kind, str]
@@ -60,9 +60,9 @@ class Layout(NamedTuple):
         return Arrays(*(a.T if self.transposed and a is not None else a for a in arrays))
 
 
-TORCH = Layout(GATES, transposed=True)
-KERAS = Layout({**GATES, "GRU": "zrn"}, transposed=False)
-ONNX = Layout({**GATES, "LSTM": "iofg", "GRU": "zrn"}, transposed=True)
+TORCH = Convention(GATES, transposed=True)
+KERAS = Convention({**GATES, "GRU": "zrn"}, transposed=False)
+ONNX = Convention({**GATES, "LSTM": "iofg", "GRU": "zrn"}, transposed=True)
 
 
 def reorder(array: Any, order: str, wanted: str) -> Any:

@@ -9,7 +9,7 @@ from jaxrnn import checks
 from jaxrnn.cells import Carry, LSTMCarry
 from jaxrnn.interop import layouts
 from jaxrnn.interop.foreign import package
-from jaxrnn.interop.onnx_nodes import INPUTS, Node, both_ways, write_node
+from jaxrnn.interop.onnx_nodes import INPUTS, RecurrentNode, both_ways, write_node
 from jaxrnn.layers import Bidirectional, Layer, Residual, Reversed, Stack, check_layer, parts_of
 
 # The last opset that changed more in these operators than their types, and its IR version.
@@ -133,7 +133,7 @@ class _Graph:
         live = self.add("Unsqueeze", live, self.constant([2]))
         return self.add("Where", live, sequences, self.constant(0, self.dtype))
 
-    def recurrent(self, node: Node, direction: str, inputs: str, states: Any) -> str:
+    def recurrent(self, node: RecurrentNode, direction: str, inputs: str, states: Any) -> str:
         """Adds a recurrent node, given the names of the state of each direction."""
         by_part = {"h": states}
         if node.kind == "LSTM":

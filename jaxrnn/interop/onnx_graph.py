@@ -10,7 +10,7 @@ from jaxrnn.interop.foreign import class_name, package, to_numpy
 from jaxrnn.interop.layouts import CELLS
 from jaxrnn.interop.onnx_folding import NotStored, fold
 from jaxrnn.interop.onnx_loops import check_functions, check_no_other_recurrence, is_recurrent
-from jaxrnn.interop.onnx_nodes import INPUTS, WEIGHTS, Node, read_node
+from jaxrnn.interop.onnx_nodes import INPUTS, WEIGHTS, RecurrentNode, read_node
 from jaxrnn.interop.onnx_states import is_the_models_own
 from jaxrnn.interop.onnx_values import STANDARD_DOMAINS, Value, Values
 from jaxrnn.layers import Layer
@@ -97,7 +97,7 @@ def _read(node: Any, values: list[Value | None], opset: int, ignore_initial_stat
                 weights[name] = to_numpy(name, fold(value, opset))
             except NotStored as error:
                 raise ValueError(f"Its weight `{name}` cannot be read. {error}") from None
-    layer = read_node(Node(node.op_type, _attributes(node), weights))
+    layer = read_node(RecurrentNode(node.op_type, _attributes(node), weights))
     hidden = weights["R"].shape[-1]
     for name, value in inputs.items():
         if not name.startswith("initial"):

@@ -66,7 +66,7 @@ class OnnxLSTMCell(LSTMCell):
             raise ValueError("ONNX's LSTM has no `w_proj`.")
 
 
-class Node(NamedTuple):
+class RecurrentNode(NamedTuple):
     """What defines a node. Each of `WEIGHTS` that it has starts with an axis of directions."""
 
     kind: Kind
@@ -74,7 +74,7 @@ class Node(NamedTuple):
     weights: dict[str, np.ndarray]
 
 
-def read_node(node: Node) -> Layer:
+def read_node(node: RecurrentNode) -> Layer:
     """The layer that a node computes."""
     kind, attributes, weights = node
     if unknown := set(attributes) - _ATTRIBUTES - {_OWN_ATTRIBUTE[kind]}:
@@ -93,7 +93,9 @@ def read_node(node: Node) -> Layer:
 
     functions = _read_activations(kind, attributes, directions)
     cells = [
-        _read_cell(Node(kind, attributes, {k: v[index] for k, v in weights.items()}), functions)
+        _read_cell(
+            RecurrentNode(kind, attributes, {k: v[index] for k, v in weights.items()}), functions
+        )
         for index in range(directions)
     ]
     if direction == "bidirectional":
@@ -121,7 +123,7 @@ def _read_activations(kind: Kind, attributes: dict[str, Any], directions: int) -
         yield function_of(name, *parameters)
 
 
-def _read_cell(node: Node, functions: Iterator[Activation]) -> Cell:
+def _read_cell(node: RecurrentNode, functions: Iterator[Activation]) -> Cell:
     """One direction, whose weights have lost that axis."""
     kind, attributes, weights = node
     biases = np.split(weights["B"], 2) if "B" in weights else []
@@ -156,7 +158,7 @@ def _coupled(blocks: int) -> Any:
     return couple
 
 
-def write_node(cell: Any) -> Node:
+def write_node(cell: Any) -> RecurrentNode:
     """The node, without a `direction`, that computes a cell when it is deterministic."""
     plain = cell
     if type(cell) is OnnxLSTMCell:
@@ -174,7 +176,7 @@ def write_node(cell: Any) -> Node:
     attributes = {"hidden_size": cell.hidden_features, **_write_activations(kind, cell)}
     if isinstance(cell, GRUCell):
         attributes["linear_before_reset"] = int(cell.reset_after)
-    return Node(kind, attributes, {name: weight[None] for name, weight in weights.items()})
+    return RecurrentNode(kind, attributes, {name: weight[None] for name, weight in weights.items()})
 
 
 def _write_activations(kind: Kind, cell: Cell) -> dict[str, Any]:
@@ -196,7 +198,7 @@ def _write_activations(kind: Kind, cell: Cell) -> dict[str, Any]:
     return attributes | {"clip": bounds.pop()}
 
 
-def both_ways(forward: Node, backward: Node) -> Node | None:
+def both_ways(forward: RecurrentNode, backward: RecurrentNode) -> RecurrentNode | None:
     """One node for the two directions, if they are alike enough."""
     shared = "hidden_size", "clip", "linear_before_reset"
     first, second = forward.attributes, backward.attributes
@@ -213,4 +215,4 @@ def both_ways(forward: Node, backward: Node) -> Node | None:
         )
         for name, like in (forward.weights | backward.weights).items()
     }
-    return Node(forward.kind, attributes, weights)
+    return RecurrentNode(forward.kind, attributes, weights)

@@ -24,7 +24,7 @@ def math_of(kind: type[SomeCell], **options: Any) -> SomeCell:
     return with_fields(object.__new__(kind), **defaults | {"w_x": None, "w_h": None} | options)
 
 
-class Operands:
+class Arguments:
     """Checks an operator's arrays against the sizes of its input and its state."""
 
     def __init__(self, name: str, value: Any) -> None:

@@ -14,7 +14,7 @@ from jaxrnn import checks
 from jaxrnn.cells import Gates, LSTMCarry, LSTMCell, Product, Weights
 from jaxrnn.cells.activations import Activation
 from jaxrnn.cells.noise import drop
-from jaxrnn.ops.common import Operands, batch_sum, math_of, operator, outer
+from jaxrnn.ops.common import Arguments, batch_sum, math_of, operator, outer
 
 _XAVIER_UNIFORM = initializers.xavier_uniform()
 
@@ -70,7 +70,7 @@ def lstm_cell(
         >>> lstm_cell([[5.0]], [[1.0]], [[2.0]], jnp.zeros((1, 4)), jnp.zeros((1, 4))).c.tolist()
         [[1.0]]
     """
-    check = Operands("x", x)
+    check = Arguments("x", x)
     h_prev = check.state("h_prev", h_prev)
     hidden = h_prev.shape[-1]
     if bias_ih is None and bias_hh is not None:

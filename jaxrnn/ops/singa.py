@@ -8,7 +8,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxrnn import checks
 from jaxrnn.cells import Gates, GRUCell, Product, Weights
-from jaxrnn.ops.common import Operands, batch_sum, math_of, operator, outer
+from jaxrnn.ops.common import Arguments, batch_sum, math_of, operator, outer
 
 _GRU = math_of(GRUCell)
 
@@ -42,7 +42,7 @@ def singa_gru_step(
         >>> singa_gru_step([[5.0]], [[2.0]], *jnp.zeros((6, 1, 1))).tolist()
         [[1.0]]
     """
-    check = Operands("src", src)
+    check = Arguments("src", src)
     if context is None:
         hidden = len(jnp.atleast_1d(checks.as_floats("w_z_hh", w_z_hh)))
     else:

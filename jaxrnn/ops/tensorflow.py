@@ -8,7 +8,7 @@ from jaxtyping import ArrayLike, Float
 
 from jaxrnn.cells import Gates, GRUCell, Product, Weights
 from jaxrnn.cells.gru import RECURRENT_N, RECURRENT_RZ, GRUResiduals
-from jaxrnn.ops.common import Operands, batch_sum, compiled, math_of, operator, outer
+from jaxrnn.ops.common import Arguments, batch_sum, compiled, math_of, operator, outer
 
 _GRU = math_of(GRUCell, reset_after=False)
 
@@ -83,7 +83,7 @@ def gru_block_cell_grad(
 def _as_operands(
     x: Any, h_prev: Any, w_ru: Any, w_c: Any, b_ru: Any, b_c: Any, **states: Any
 ) -> tuple[Array, ...]:
-    check = Operands("x", x)
+    check = Arguments("x", x)
     h_prev = check.state("h_prev", h_prev)
     hidden = h_prev.shape[-1]
     rows = check.features + hidden

@@ -106,7 +106,7 @@ class _Call:
         loop, live, kernel = self._loop, operands.live, self.generated.kernel
         given = self._vectors.compute(self._sources, operands.weights), *operands[1:4]
         arrays = [as_buffers(*pair, sizes) for pair in zip(given, kernel.operands, strict=False)]
-        written = kernel(Operands(*arrays, _route(loop, live, sizes)), sizes).results
+        written = kernel(Operands(*arrays, live=_route(loop, live, sizes)), sizes).results
         totals = self._vectors.gather(self.generated.totals.gather(written.sums))
         batch = live.shape[1:] if loop.time_major else live.shape[:-1]
         return Results(

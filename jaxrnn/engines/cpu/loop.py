@@ -70,11 +70,11 @@ class Generated:
         self.products = products = multiplier(layout, views, form.target)
         self.totals = totals = Totals(planned.totals, form.target, chunk)
 
-        given = layout.of(arrays.weights), layout.carry_in, *map(layout.of, arrays[2:4])
-        results = Results(layout.carry_out, *map(layout.of, arrays[5:7]), totals.results)
+        weights, _, frames, residuals, outputs, saves = map(layout.of, arrays)
+        operands = Operands(weights, layout.carry_in, frames, residuals, layout.route)
+        results = Results(layout.carry_out, outputs, saves, totals.results)
         threads = Buffer(("threads", 0))  # It only tells the kernel that size.
         written = Written(results, (layout.scratch, products.scratch, totals.scratch, threads))
-        operands = Operands(*given, layout.route)
         self.kernel = Kernel(form.name, form.target, operands, written, self._write)
         self.cost = splitting.Cost.of(form.program, self.kernel, chunk)
 

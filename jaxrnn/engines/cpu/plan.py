@@ -10,10 +10,11 @@ that needs it.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxrnn.engines.cpu.tables import Per, Place, Table
+from jaxrnn.engines.cpu.tables import Per, Place, Table, Tables
 from jaxrnn.graphs.flat import is_elementwise, pieces_of
 from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import Program, Rate
@@ -74,11 +75,11 @@ class Plan(NamedTuple):
     """A program's stages.
 
     Attributes:
-        arrays: The program with a table in place of each node, but for its sums and next carry.
+        arrays: The tables of what the kernel reads and writes.
         scratch: The tables in scratch memory.
     """
 
-    arrays: Program
+    arrays: Tables
     scratch: list[Table]
     stages: list[Stage]
     totals: list[Total]
@@ -105,12 +106,14 @@ class _Planner:
     def __init__(self, program: Program, dtypes: Sequence[Sequence[str]]) -> None:
         self._program, self._rates = program, program.rates()
         kinds = Per.CALL, Per.ROW, Per.FRAME, Per.RESIDUAL, None, Per.FRAME, Per.RESIDUAL, None
-        self._arrays = Program._make(
-            tuple(Table(per, n.size, d) for n, d in zip(nodes, names, strict=True)) if per else ()
+        self._arrays = Tables._make(
+            tuple(Table(per, one.size, dtype) for one, dtype in zip(nodes, names, strict=True))
             for per, nodes, names in zip(kinds, program, dtypes, strict=True)
+            if per
         )
         # Where and from when a sweep can load a node.
-        self._homes = dict(zip(program.inputs, map(Place, self._arrays.inputs), strict=True))
+        places = map(Place, itertools.chain(*self._arrays))
+        self._homes = dict(zip(program.inputs, places, strict=False))
         self._ready = {n: _FIRST_OF_STEP if n in program.carry else _START for n in program.inputs}
         self._copies: dict[Node, tuple[Table, _When]] = {}  # Tables that hold one node, whole.
         self._lookups: dict[Node, tuple[Place, ...]] = {}
@@ -218,7 +221,9 @@ class _Planner:
         tables = [self._copy(part)[0] for part in (one.operands if one.op == "outer" else [one])]
         for table in tables:
             self._use(table, _END)
-        return Total(*tables, one.params["rounding"]) if one.op == "outer" else Total(None, *tables)
+        if one.op == "outer":
+            return Total(tables[0], tables[1], one.params["rounding"])
+        return Total(None, tables[0])
 
     def _overwrite_carry(self) -> None:
         """In the step's last sweeps. Only the one that stores a part of the carry can load it."""

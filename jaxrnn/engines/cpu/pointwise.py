@@ -84,7 +84,7 @@ def _compute(code: Function, one: Node, operands: list[Vector], lanes: int) -> V
         filled = code.splat(float(one.value), lanes)
         return filled.differs(0) if one.dtype == bool else filled
     if one.op == "convert":
-        return integer_math.convert(*operands, one.operands[0].dtype.name, one.dtype.name)
+        return integer_math.convert(operands[0], one.operands[0].dtype.name, one.dtype.name)
     whole = one.operands[0].dtype == "int32" and one.op != "bitcast"
     return (integer_math if whole else vector_math).OPERATIONS[one.op](*operands, **one.params)
 

@@ -28,7 +28,7 @@ class View(NamedTuple):
     transposed: bool
 
 
-class Weight(NamedTuple):
+class Factor(NamedTuple):
     """A matrix as products use it. Several may use one."""
 
     table: Table
@@ -62,13 +62,13 @@ class Products:
 
     def __init__(self, layout: Layout, views: Mapping[Table, View], target: Target) -> None:
         self._layout, self._target = layout, target
-        self._weights: dict[Table, Weight] = {}  # By the table of each product's result.
-        self._packed: dict[Weight, Buffer] = {}
+        self._weights: dict[Table, Factor] = {}  # By the table of each product's result.
+        self._packed: dict[Factor, Buffer] = {}
         planned = [(s.rate, product) for s in layout.plan.stages for product in s.products]
         for rate, (product, (_, matrix, *bias), result) in planned:
             form, view = Format.of(product.params["rounding"], target), views[matrix.table]
             depth, width = product.operands[1].shape
-            weight = Weight(
+            weight = Factor(
                 matrix.table, view, form, depth, width, is_small(product, rate), rate is Rate.STEP
             )
             self._weights[result], panels = weight, count_panels(weight.width)
@@ -141,14 +141,14 @@ class Products:
                 with code.when(in_place & stop.equals(panels)):
                     run([view.from_column(width - PANEL) for view in (out, start, right)], 1)
 
-    def _pack(self, worker: Worker, weight: Weight) -> None:
+    def _pack(self, worker: Worker, weight: Factor) -> None:
         with worker.crew.phase(count_panels(weight.width)) as part:
             first, stop = part.of(count_panels(weight.width))
             out = self._as_packed(worker, weight).from_(0, first)
             self._pack_panels(worker, weight, out, first, stop)
 
     def _pack_panels(
-        self, worker: Worker, weight: Weight, out: Matrix, first: Int, stop: Int
+        self, worker: Worker, weight: Factor, out: Matrix, first: Int, stop: Int
     ) -> None:
         transposed, source = weight.view.transposed, self._in_place(worker, weight, 1)
         source = source.from_(*(first * PANEL, 0)[:: 1 if transposed else -1])
@@ -167,11 +167,11 @@ class Products:
         packing.encode_rows(weight.form, rounded, left, tokens.size, weight.depth)
         return rounded, unshifted
 
-    def _in_place(self, worker: Worker, weight: Weight, column_stride: int) -> Matrix:
+    def _in_place(self, worker: Worker, weight: Factor, column_stride: int) -> Matrix:
         address = worker.addresses[self._layout.buffers[weight.table]] + weight.view.offset
         return Matrix(address, weight.view.row_stride, column_stride)
 
-    def _as_packed(self, worker: Worker, weight: Weight) -> Matrix:
+    def _as_packed(self, worker: Worker, weight: Factor) -> Matrix:
         packed = self._packed[weight]
         return Matrix(worker.addresses[packed], PANEL, int(packed.shape[2]) * PANEL)
 

@@ -11,7 +11,7 @@ from jaxrnn.engines.cpu import tiles
 from jaxrnn.engines.cpu.dots import Dot
 from jaxrnn.engines.cpu.handler import Worker
 from jaxrnn.engines.cpu.plan import InMemory
-from jaxrnn.engines.cpu.products import Products, Weight, start_of
+from jaxrnn.engines.cpu.products import Factor, Products, start_of
 from jaxrnn.engines.cpu.targets import PANEL
 from jaxrnn.engines.cpu.tiles import BLOCK_DEPTH, Matrix, count_panels
 from jaxrnn.engines.cpu.tokens import Span
@@ -41,7 +41,7 @@ class Strips(Products):
             with code.when(~single):
                 tiles.multiply(*dot, *views, right, tokens.size, depth, panels, shifts)
 
-    def _pack(self, worker: Worker, weight: Weight) -> None:
+    def _pack(self, worker: Worker, weight: Factor) -> None:
         if weight.small or weight.narrow:  # These are not taken in tiles.
             super()._pack(worker, weight)
             return
@@ -49,7 +49,7 @@ class Strips(Products):
             self._pack_panels(worker, weight, out, first, first + panels)
 
     def _strips(
-        self, worker: Worker, weight: Weight, mirror: Int
+        self, worker: Worker, weight: Factor, mirror: Int
     ) -> Iterator[tuple[Int, int, Matrix]]:
         """Yields a strip's first panel, their number, and itself: in a loop, and for the rest."""
         # Not the worker's target: the processor that packs need not be the one that multiplies.

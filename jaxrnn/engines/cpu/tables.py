@@ -41,3 +41,14 @@ class Table:
 class Place(NamedTuple):
     table: Table
     column: int = 0
+
+
+class Tables(NamedTuple):
+    """Those of a program's arrays, under the names of its fields."""
+
+    weights: tuple[Table, ...]
+    carry: tuple[Table, ...]
+    frames: tuple[Table, ...]
+    residuals: tuple[Table, ...]
+    outputs: tuple[Table, ...]
+    saves: tuple[Table, ...]

@@ -8,8 +8,8 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxrnn.engines.gpu import multiplier, tiles
-from jaxrnn.engines.gpu.loop import Operands, Results, Warpgroup, vectors_of
-from jaxrnn.engines.gpu.plan import ROWS, Plan, products_of
+from jaxrnn.engines.gpu.loop import PaddedOperands, PaddedResults, Warpgroup, vectors_of
+from jaxrnn.engines.gpu.plan import ROWS, Geometry, products_of
 from jaxrnn.graphs.nodes import Node
 from jaxrnn.graphs.program import Program
 from jaxrnn.graphs.vocabulary import Unsupported
@@ -17,7 +17,7 @@ from jaxrnn.graphs.vocabulary import Unsupported
 
 def launch(
     program: Program,
-    plan: Plan,
+    plan: Geometry,
     live: Array | None,
     tokens: tuple[int, int],
     weights: list[Array],
@@ -25,7 +25,7 @@ def launch(
     frames: list[Array],
     *,
     down: bool,
-) -> Results:
+) -> PaddedResults:
     """Runs the steps up or down the time axis.
 
     Args:
@@ -47,7 +47,7 @@ def launch(
         array = given[weight].astype(jnp.float32)
         return padding.units(jnp.broadcast_to(array, max(weight.size, plan.hidden)))
 
-    operands = Operands(
+    operands = PaddedOperands(
         live_spans(live, time, padding.batch),
         None if live is None else live.astype(jnp.int32),
         list(map(padding.add, carry)),
@@ -61,11 +61,13 @@ def launch(
         widths = [one.size // plan.hidden * plan.width for one in nodes]
         return [jax.ShapeDtypeStruct((*axes, padding.batch, w), jnp.float32) for w in widths]
 
-    types = Results(padded(nodes=program.carry), padded(time, nodes=program.outputs))
+    types = PaddedResults(padded(nodes=program.carry), padded(time, nodes=program.outputs))
     return jax.tree.map(padding.remove, _call(program, plan, operands, types, time=time, down=down))
 
 
-def _call(program: Program, plan: Plan, operands: Operands, types: Results, **way: Any) -> Results:
+def _call(
+    program: Program, plan: Geometry, operands: PaddedOperands, types: PaddedResults, **way: Any
+) -> PaddedResults:
     arrays, operand_tree = jax.tree.flatten(operands)
     outputs, result_tree = jax.tree.flatten(types)
     if any(array.size >= 2**31 for array in arrays + outputs):
@@ -104,7 +106,7 @@ def live_spans(live: Array | None, time: int, batch: int) -> Array:
 class _Padding:
     """Zeros up to whole tiles, after the rows and after each block of `hidden` columns."""
 
-    def __init__(self, plan: Plan, batch: int) -> None:
+    def __init__(self, plan: Geometry, batch: int) -> None:
         self._plan, self._given = plan, batch
         self.batch = batch + -batch % ROWS
 

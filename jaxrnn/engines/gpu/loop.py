@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxrnn.engines.gpu import pointwise
 from jaxrnn.engines.gpu.multiplier import Multiplier, Scratch
-from jaxrnn.engines.gpu.plan import SHAPE, Plan, products_of
+from jaxrnn.engines.gpu.plan import SHAPE, Geometry, products_of
 from jaxrnn.engines.gpu.tiles import Tile, for_math
 from jaxrnn.graphs.nodes import Node, ordered
 from jaxrnn.graphs.program import Program
@@ -21,7 +21,7 @@ Tiles = list[Array]
 """A node's values: a tile for each time that it has the hidden size."""
 
 
-class Operands(NamedTuple):
+class PaddedOperands(NamedTuple):
     """The kernel's arguments, padded. The lists are in the order of the program's.
 
     Attributes:
@@ -39,7 +39,7 @@ class Operands(NamedTuple):
     biases: list[Any]
 
 
-class Results(NamedTuple):
+class PaddedResults(NamedTuple):
     carry: list[Any]
     outputs: list[Any]
 
@@ -68,9 +68,9 @@ class Warpgroup:
     def __init__(
         self,
         program: Program,
-        plan: Plan,
-        operands: Operands,
-        results: Results,
+        plan: Geometry,
+        operands: PaddedOperands,
+        results: PaddedResults,
         scratch: list[Scratch],
         *,
         time: int,

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxrnn.engines.gpu.plan import ROWS, UNITS, Plan
+from jaxrnn.engines.gpu.plan import ROWS, UNITS, Geometry
 from jaxrnn.engines.gpu.tiles import BLOCK, Tile, for_math, for_memory, load
 from jaxrnn.graphs.nodes import Node
 
@@ -34,7 +34,7 @@ class Scratch(NamedTuple):
     has_from_twin: Any = None
 
 
-def scratch(plan: Plan, product: Node) -> Scratch:
+def scratch(plan: Geometry, product: Node) -> Scratch:
     results, operands = plan.share(product)
     height, depth = results * UNITS, operands * plan.width
     for_twins = _shared((2, ROWS, height), jnp.float32), plgpu.Barrier(num_barriers=2)
@@ -53,7 +53,7 @@ def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def pack(plan: Plan, product: Node, matrix: Array) -> Array:
+def pack(plan: Geometry, product: Node, matrix: Array) -> Array:
     """From `[results, width, operands, width]` to the matrix of each member of a group.
 
     Its columns are in the order in which the parts write their operands: by part, then by operand.
@@ -76,7 +76,7 @@ class Multiplier:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: Geometry,
         tile: Tile,
         product: Node,
         matrix: Any,

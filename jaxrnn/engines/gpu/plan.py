@@ -27,7 +27,7 @@ _SHARED_MEMORY = 224 * 1024  # A block may have 227 KiB. The rest is for barrier
 _WARPGROUPS = 2  # With more in a block, a thread may no longer have 255 registers.
 
 
-class Plan(NamedTuple):
+class Geometry(NamedTuple):
     """The geometry of a call.
 
     Attributes:
@@ -86,7 +86,7 @@ def products_of(program: Program) -> list[Node]:
     return [one for one in program.nodes() if one.op == "product"]
 
 
-def choose(program: Program) -> Plan:
+def choose(program: Program) -> Geometry:
     """The plan with the fewest blocks. Raises `Unsupported` if there is none."""
     _check_device()
     hidden = program.carry[0].size
@@ -95,7 +95,7 @@ def choose(program: Program) -> Plan:
     if others:
         raise Unsupported("the GPU kernel needs all products of a step to have one dtype")
     for spread in [(False, False), (True, False), (True, True)]:
-        plan = Plan(hidden, jnp.dtype(dtype), *spread)
+        plan = Geometry(hidden, jnp.dtype(dtype), *spread)
         if plan.shared_memory(program) <= _SHARED_MEMORY and plan.warpgroups <= _WARPGROUPS:
             return plan
     raise Unsupported(

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxrnn.engines.gpu.plan import ROWS, SHAPE, UNITS, Plan
+from jaxrnn.engines.gpu.plan import ROWS, SHAPE, UNITS, Geometry
 
 # The kernel's axes: over the batch, over a cluster's blocks, and over a block's warpgroups.
 GROUP, BLOCK, WARPGROUP = "jaxrnn_group", "jaxrnn_block", "jaxrnn_warpgroup"
@@ -41,7 +41,7 @@ class Tile:
         member: Its place among the warpgroups of its group: the parts in order, then their twins.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Geometry) -> None:
         self._plan = plan
         self.group = lax.axis_index(GROUP)
         self.warpgroup = lax.axis_index(WARPGROUP) if plan.warpgroups > 1 else 0
