@@ -10,6 +10,7 @@ nav:
   - Home: index.md
   - Using it:
       - guide.md
+      - cells.md
       - contract.md
       - ragged.md
       - flax.md

@@ -24,6 +24,22 @@ def test_the_speaker_example_learns_on_the_kernel(tmp_path):
     assert any("jaxrnn_backward_" in path.read_text() for path in dumps.glob("*train_step*"))
 
 
+@pytest.mark.parametrize(
+    ("options", "count", "least"),
+    [
+        (["--cells", "MinGRU", "--epochs", 5], 1, 70),
+        pytest.param([], 10, 85, marks=pytest.mark.slow),
+    ],
+)
+def test_the_compared_cells_learn_mnist_1d(options, count, least, tmp_path):
+    done = python(ROOT / "examples/compare_cells.py", *options, cwd=tmp_path)
+    accuracies = re.findall(r"Cell` \| (\S+)%", done.stdout)
+    assert [float(accuracy) > least for accuracy in accuracies] == [True] * count
+    assert "100%" in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["compare_cells.png"]
+    assert matplotlib.image.imread(tmp_path / "compare_cells.png").std() > 0
+
+
 def test_both_own_cells_learn():
     printed = python(ROOT / "examples/own_cells.py").stdout
     assert re.findall(r"(\w+) runs on the (\w+)", printed) == [

@@ -10,9 +10,10 @@ from importlib.metadata import version
 import jax
 import torch
 
-from benchmarks.gpu import checks, speed
+from benchmarks.gpu import checks, modern, speed
 
 LAST_SHAPE = 6.5 * 60  # Seconds after which no further shape is begun.
+MODERN = 75  # Seconds in which the modern cells' shapes must begin.
 GIVE_UP = 7.8 * 60  # A kernel that waits at a barrier for ever cannot be interrupted.
 
 
@@ -35,6 +36,9 @@ def main() -> None:
     ours = ["xla"] if options.no_kernel else ["xla", "kernel"]
     cases, loads = (checks.TINY, speed.TINY) if options.tiny else (checks.CASES, speed.LOADS)
     failures = checks.print_table(cases, ["autodiff", *ours])
+    failures += modern.print_checks(modern.TINY_CASES if options.tiny else modern.CASES)
+    soon = min(deadline, time.monotonic() + MODERN)
+    failures += modern.print_speed(modern.TINY_LOADS if options.tiny else modern.LOADS, soon)
     failures += speed.print_table(loads, ours, device, deadline)
     print("", *(f"- FAILED: {failure}" for failure in failures), sep="\n")
     if failures:

@@ -124,12 +124,14 @@ def first_answers(calls: list[Callable[[], Any]]) -> list[Any]:
         return list(pool.map(answer, calls))
 
 
-def print_table(cases: list[Case], implementations: list[str]) -> list[str]:
+def print_table(
+    cases: list[Case], implementations: list[str], make: Callable[[Case], Any] = Problem
+) -> list[str]:
     """Returns the failures. Each engine has finished before the next begins."""
     title = f"Largest error in values and gradients, and changed answers in {REPEATS} repeats"
     labels = "engine", "cell, dtype (batch, time, features, hidden)"
     print_heading(title, labels, ["error", "allowed", "changed"])
-    problems, failures = list(map(Problem, cases)), []
+    problems, failures = list(map(make, cases)), []
     expected = [problem.expected() for problem in problems]
     for name in implementations:
         calls = [problem.call(name) for problem in problems]

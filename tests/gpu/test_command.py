@@ -9,7 +9,7 @@ from tests.programs import python
 
 pytest.importorskip("torch", reason="the command compares with PyTorch")
 
-from benchmarks.gpu import checks, speed
+from benchmarks.gpu import checks, modern, speed
 from benchmarks.libraries import Runner
 
 WITHOUT_EXTRAS = """
@@ -21,12 +21,16 @@ main()
 """
 
 
-def test_the_rehearsal_fills_both_tables():
+def test_the_rehearsal_fills_every_table():
     printed = python("-c", WITHOUT_EXTRAS, "--tiny").stdout
     rows = [line.strip("|").split("|") for line in re.findall(r"^\|.*", printed, re.MULTILINE)]
     rows = [[cell.strip() for cell in row] for row in rows]
     checked = [row[0] for row in rows if row[-1] == "0"]
-    assert checked == [name for name in ("autodiff", "xla", "kernel") for _ in checks.TINY]
+    classic = [name for name in ("autodiff", "xla", "kernel") for _ in checks.TINY]
+    assert checked == [*classic, "auto"]
+    assert [float(cell) > 0 for row in rows if row[0] == "MinGRUCell" for cell in row[2:]] == [
+        True
+    ] * 4
     timed = {row[0]: [float(cell) > 0 for cell in row[4:] if cell] for row in rows[-3:]}
     assert timed == {"forward": [True] * 6, "training": [True] * 6, "ragged": [True] * 7}
     assert printed.endswith("Every check passed.\n")
@@ -63,6 +67,11 @@ def test_only_what_agrees_is_timed_and_only_a_wide_cell_may_be_refused(hidden, r
     sound, faults = speed.compare(row, answers, hidden)
     assert sound == ["xla", "PyTorch"]
     assert faults == ["Flax differs from the scan by 0.5", *refusals]
+
+
+@pytest.mark.slow
+def test_every_modern_case_passes_on_the_cpu():
+    assert modern.print_checks(modern.CASES) == []
 
 
 def test_no_shape_is_begun_after_the_deadline(capsys):
