@@ -2,12 +2,12 @@
 
 import abc
 import inspect
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
 
 from jaxrnn import checks
@@ -26,13 +26,13 @@ class Weight(NamedTuple):
 
     layout: str
     shape: tuple[int, ...]
-    draw: Initializer
+    draw: Callable[[Array, Any, Any], Array]
 
 
 class DeclaredCell(Cell):
     """A subclass removes a field of `Cell`'s that it has no use for by making it a `ClassVar`."""
 
-    b_h: ClassVar[None] = None
+    b_h: ClassVar[None] = None  # pyright: ignore
 
     @classmethod
     @abc.abstractmethod
@@ -71,9 +71,9 @@ class DeclaredCell(Cell):
             checks.positive_int("hidden_features", hidden_features),
             **{name: options[name] for name in own if name in options},
         )
-        weights = {name: options[name] for name in fields if name in options}
+        weights: dict[str, Any] = {name: options[name] for name in fields if name in options}
         if not checks.boolean("use_bias", use_bias):
-            weights = dict.fromkeys(table.keys() & _ROLES["bias_init"]) | weights
+            weights = {**dict.fromkeys(table.keys() & _ROLES["bias_init"]), **weights}
         dtype = jnp.promote_types(param_dtype, jnp.float32)
         for (name, weight), own_key in zip(
             table.items(), jax.random.split(key, len(table)), strict=True

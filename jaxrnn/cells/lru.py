@@ -1,6 +1,7 @@
 """The LRU of Orvieto et al. (2023), "Resurrecting Recurrent Neural Networks for Long Sequences"."""
 
 import math
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self
 
 import jax
@@ -51,10 +52,11 @@ class LRUCell(DeclaredCell):
 
     num_gates = 2
 
-    w_h: ClassVar[None] = None
-    b_x: ClassVar[None] = None
-    activation_fn: ClassVar[None] = None
-    recurrent_dropout: ClassVar[float] = 0.0
+    w_h: ClassVar[None] = None  # pyright: ignore
+    b_x: ClassVar[None] = None  # pyright: ignore
+    activation_fn: ClassVar[None] = None  # pyright: ignore
+    recurrent_dropout: ClassVar[float] = 0.0  # pyright: ignore
+    _: KW_ONLY
     w_out: Float[Array, "2*hidden features"]
     nu_log: Float[Array, " hidden"]
     theta_log: Float[Array, " hidden"]
@@ -94,11 +96,11 @@ class LRUCell(DeclaredCell):
         if (phase := checks.finite_number("max_phase", max_phase)) <= 0:
             raise ValueError(f"`max_phase` must be positive, got {phase}.")
 
-        def decays(key: Array, shape: Any, dtype: Any = None, **_: Any) -> Array:
+        def decays(key: Array, shape: Any, dtype: Any) -> Array:
             squared = jax.random.uniform(key, shape, dtype, low**2, high**2)
             return jnp.log(-jnp.log(squared.clip(_MARGIN, 1 - _MARGIN)) / 2)
 
-        def angles(key: Array, shape: Any, dtype: Any = None, **_: Any) -> Array:
+        def angles(key: Array, shape: Any, dtype: Any) -> Array:
             return jnp.log(phase * jax.random.uniform(key, shape, dtype, _MARGIN))
 
         draw_in, draw_out = (initializers.normal(n**-0.5) for n in (2 * features, hidden))

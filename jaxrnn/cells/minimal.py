@@ -18,8 +18,8 @@ _UNIFORM = initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # Within Â
 class _MinimalCell(DeclaredCell):
     """Its gates see only the input."""
 
-    w_h: ClassVar[None] = None
-    recurrent_dropout: ClassVar[float] = 0.0
+    w_h: ClassVar[None] = None  # pyright: ignore
+    recurrent_dropout: ClassVar[float] = 0.0  # pyright: ignore
     activation_fn: Activation = option(default=positive)
 
     @classmethod

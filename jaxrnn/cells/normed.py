@@ -1,5 +1,6 @@
 """The GRU and the LSTM with layer normalisation."""
 
+from dataclasses import KW_ONLY
 from typing import ClassVar
 
 import jax
@@ -71,7 +72,8 @@ class LayerNormGRUCell(_NormedCell):
 
     num_gates = 3
 
-    b_x: ClassVar[None] = None
+    b_x: ClassVar[None] = None  # pyright: ignore
+    _: KW_ONLY
     gain: Float[Array, " 3*hidden"]
     b_norm: Float[Array, " 3*hidden"] | None = None
     epsilon: float = option(default=1e-3)
@@ -126,6 +128,7 @@ class LayerNormLSTMCell(_NormedCell):
 
     num_gates = 4
 
+    _: KW_ONLY
     gain_x: Float[Array, " 4*hidden"]
     gain_h: Float[Array, " 4*hidden"]
     gain_c: Float[Array, " hidden"]

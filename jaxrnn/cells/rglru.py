@@ -1,5 +1,6 @@
 """The real-gated linear recurrent unit of De et al. (2024), "Griffin"."""
 
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import jax
@@ -43,9 +44,10 @@ class RGLRUCell(DeclaredCell):
 
     num_gates = 2
 
-    w_h: ClassVar[None] = None
-    activation_fn: ClassVar[None] = None
-    recurrent_dropout: ClassVar[float] = 0.0
+    w_h: ClassVar[None] = None  # pyright: ignore
+    activation_fn: ClassVar[None] = None  # pyright: ignore
+    recurrent_dropout: ClassVar[float] = 0.0  # pyright: ignore
+    _: KW_ONLY
     a_param: Float[Array, " hidden"]
 
     _reads_input = True
@@ -95,6 +97,6 @@ class RGLRUCell(DeclaredCell):
         return self._table(heads * width, heads * width, heads)
 
 
-def _decays(key: Array, shape: Any, dtype: Any = None, **_: Any) -> Array:
+def _decays(key: Array, shape: Any, dtype: Any) -> Array:
     log_a = jnp.log(jax.random.uniform(key, shape, dtype, 0.9, 0.999))
     return jnp.log(jnp.expm1(-log_a / _POWER))  # The inverse of softplus.

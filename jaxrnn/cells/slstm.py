@@ -76,7 +76,7 @@ class SLSTMCell(DeclaredCell):
         width = head_width(hidden, num_heads)
         heads = hidden // width
 
-        def forget_biases(key: Array, shape: Any, dtype: Any = None, **_: Any) -> Array:
+        def forget_biases(key: Array, shape: Any, dtype: Any) -> Array:
             spread = jnp.tile(jnp.linspace(3, 6, width, dtype=dtype), heads)
             return jnp.pad(spread, (hidden, 2 * hidden))
 

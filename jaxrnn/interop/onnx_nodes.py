@@ -99,7 +99,7 @@ def read_node(node: RecurrentNode) -> Layer:
         for index in range(directions)
     ]
     if direction == "bidirectional":
-        return Bidirectional(*cells)
+        return Bidirectional(cells[0], cells[1])
     return Reversed(cells[0]) if direction == "reverse" else cells[0]
 
 

@@ -178,7 +178,7 @@ def _read_layer(
     layers: list[Layer] = []
     for level in suffixes:
         cells = [_read_cell(arrays, prefix, suffix, nonlinearity) for suffix in level]
-        layers.append(Bidirectional(*cells) if directions == 2 else cells[0])
+        layers.append(Bidirectional(cells[0], cells[1]) if directions == 2 else cells[0])
     return layouts.stacked(layers, dropout)
 
 
