@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn import Bidirectional, FunctionCell, Residual
+from jaxrnn import Bidirectional, FunctionCell, Residual, exporting
 from tests.cases import IMPLEMENTATIONS, Case, assert_close, assert_refused
 from tests.matrices import matrix
 
@@ -65,6 +65,10 @@ def test_they_survive_serialisation():
     layer = Residual(Bidirectional(elman(2, 2), elman(2, 2), "mean"))
     exported = jax.export.export(jax.jit(lambda layer: layer))(layer)
     assert jax.export.deserialize(exported.serialize()).out_tree == jax.tree.structure(layer)
+
+
+def test_an_export_from_before_merge_existed_joins_the_directions():
+    assert exporting._read_options(Bidirectional, b"[]") == ("concat",)
 
 
 SAME, X = function(lambda x: x, np.zeros(2)), np.ones((3, 2))
