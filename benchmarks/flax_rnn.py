@@ -35,11 +35,11 @@ def in_training(rnn: Any, inputs: np.ndarray) -> Call:
     return training(rnn.apply, (jax.tree.map(draw, types), inputs))
 
 
-def speedup(cell: Any, shape: tuple[int, ...], run: Run) -> float:
+def speedup(cell: Any, shape: tuple[int, ...]) -> float:
     kinds = (nnx, jaxrnn.nnx) if isinstance(cell, nnx.Module) else (linen, jaxrnn.linen)
     inputs = np.random.default_rng(0).standard_normal(shape, np.float32)
     calls = [(kind.__name__, in_training(kind.RNN(cell), inputs)) for kind in kinds]
-    theirs, ours = best_times(calls, min(run.rounds, 2)).values()
+    theirs, ours = best_times(calls, rounds=1).values()
     return theirs / ours
 
 
@@ -55,11 +55,11 @@ def print_table(run: Run) -> None:
     title = "training with jaxrnn's `RNN`: speed-up over Flax's, around the same cell"
     print_heading(title, ["batch, time, features, hidden"], run.some(list(CELLS)))
     for shape in run.some(SHAPES):
-        table.append([speedup(dense(kind, shape), shape[:3], run) for kind in kinds])
+        table.append([speedup(dense(kind, shape), shape[:3]) for kind in kinds])
         print_row(shape, *table[-1])
     mean, lowest = np.exp(np.log(table).mean()), np.min(table)
     print(f"\nThe geometric mean is {mean:.2f}, and the lowest is {lowest:.2f}.")
 
     print_heading("the same for `ConvLSTMCell`", ["inputs", "channels"], ["speed-up"])
     for shape, channels in run.some(IMAGES):
-        print_row(shape, channels, speedup(linen.ConvLSTMCell(channels, (3, 3)), shape, run))
+        print_row(shape, channels, speedup(linen.ConvLSTMCell(channels, (3, 3)), shape))

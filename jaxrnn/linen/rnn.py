@@ -1,6 +1,7 @@
 """Flax's `RNN`, around any Linen cell."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from typing import Any
@@ -81,7 +82,9 @@ class RNN(linen.RNN):
         except NotByRow as error:
             reason = error
         # Not through Linen's wrapper, which would record this call's result a second time.
-        return call.by_flax(reason, functools.partial(linen.RNN.__call__.__wrapped__, self), carry)
+        return call.by_flax(
+            reason, functools.partial(inspect.unwrap(linen.RNN.__call__), self), carry
+        )
 
 
 def _advance(cell: linen.RNNCellBase, carry: Carry, frame: Array) -> tuple[Carry, Any]:

@@ -58,7 +58,7 @@ class Fresh(LayerModule):
     def _form(self, stored: Mapping[tuple[str, ...], Any]) -> Layer | None:
         # The first path in order is in the bottom layer, which reads the inputs.
         bottom = min((path for path in stored if path[-1] == "w_x"), default=None)
-        return bottom and self._form_for(stored[bottom].shape[:1])
+        return None if bottom is None else self._form_for(stored[bottom].shape[:1])
 
     @linen.nowrap
     def _form_for(self, input_shape: tuple[int, ...]) -> Layer:

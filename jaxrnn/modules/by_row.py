@@ -64,8 +64,9 @@ def by_row(step: Step, state: State, carry: Any, inputs: Array, rank: int, time_
     for index, size in enumerate(batch):
         found = [None] * len(whole.draws)
         if size != 1:
-            other = resized((*batch[:index], size + 2, *batch[index + 1 :]))
-            found = whole.row_axes(other, (size, size + 2))
+            larger = size + (2 if size == 0 else 1)  # JAX traces an axis of size 1 in other ways.
+            other = resized((*batch[:index], larger, *batch[index + 1 :]))
+            found = whole.row_axes(other, (size, larger))
             if any(axis != index for axis in found[len(whole.draws) :]):
                 raise NotByRow("a part of its output does not begin with the batch axes")
         axes.append(found)

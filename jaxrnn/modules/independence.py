@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+from jaxrnn.checks import is_key
 from jaxrnn.graphs.nodes import Node, inputs, ordered
 from jaxrnn.graphs.rules import inlined
 from jaxrnn.graphs.tracing import line_of, splice
@@ -86,7 +87,7 @@ def check_same_constants(ones: Sequence[Any], others: Sequence[Any]) -> None:
     def same(one: Any, other: Any) -> bool:
         if one is other or isinstance(one, Tracer) or isinstance(other, Tracer):
             return one is other
-        if jax.dtypes.issubdtype(one.dtype, jax.dtypes.prng_key):
+        if is_key(one):
             with jax.ensure_compile_time_eval():
                 return one.shape == other.shape and bool((one == other).all())
         return np.array_equal(one, other)

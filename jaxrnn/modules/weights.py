@@ -78,7 +78,7 @@ def draw_layer(
         )
     layers: list[Layer] = []
     for keys in jax.random.split(key, shape):
-        features = layers[-1].out_features if layers else in_features
+        features: Any = layers[-1].out_features if layers else in_features
         cells = [cell_type.init(key, features, hidden_features, **plain) for key in keys]
         layers.append(Bidirectional(cells[0], cells[1], merge) if bidirectional else cells[0])
     if checks.boolean("residual", residual):

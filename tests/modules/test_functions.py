@@ -12,7 +12,8 @@ from flax import nnx, serialization
 
 import jaxrnn
 from tests.cases import assert_close, assert_same_bits, normal
-from tests.modules.frameworks import each_framework
+from tests.matrices import matrix
+from tests.modules.frameworks import NNX, Linen, each_framework
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 LENGTHS = np.array([4, 2, 0])
@@ -108,7 +109,7 @@ def table_step(params, h, token):
     return h, h.astype(jnp.bfloat16)
 
 
-@each_framework
+@pytest.mark.parametrize("framework", matrix([NNX, Linen], quick=[Linen]))
 def test_a_stack_of_tokens_in_flaxs_rnn_starts_from_what_was_learned(framework):
     params = {"table": normal(RNG, 6, 3), "start": normal(RNG, 3)}
     bottom = jaxrnn.FunctionCell(table_step, lambda params: params["start"], params, 0)
@@ -161,7 +162,9 @@ def test_checkpoints_of_both_directions_hold_the_weights_by_their_paths():
     assert_same_bits(module.layer.layer.params["order"], np.int32([1, 0]))
 
 
-@pytest.mark.parametrize("kind", [equinox.nn.GRUCell, equinox.nn.LSTMCell])
+@pytest.mark.parametrize(
+    "kind", matrix([equinox.nn.GRUCell, equinox.nn.LSTMCell], quick=[equinox.nn.LSTMCell])
+)
 def test_equinoxs_cells_under_nnx_jit_and_plain_jit(kind):
     def step_fn(modules, carry, x):
         carry = modules[0](x, carry)

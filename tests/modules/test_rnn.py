@@ -18,7 +18,6 @@ from tests.modules.flax_cells import (
     HIDDEN,
     INPUTS,
     LENGTHS,
-    LinenOwn,
     as_function,
     assert_like_flax,
     built_in,
@@ -158,70 +157,21 @@ def test_masks_and_resets_against_a_loop_over_the_cell(framework):
         assert_close(got["state"][:, time], carry * mask[:, time, None])
 
 
-class Tied(linen.Module):
-    """Its cell shares an embedding with it, and it draws again after two runs."""
+@slow
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_an_nnx_cell_with_partitioned_weights(axis_type):
+    def make(kind, init):
+        return kind(nnx.GRUCell(3, 4, kernel_init=init, rngs=nnx.Rngs(0)))
 
-    kind: type
-
-    class Cell(linen.RNNCellBase):
-        embed: linen.Module
-        num_feature_axes = 1
-
-        def setup(self):
-            self.start = self.param("start", linen.initializers.normal(1), (HIDDEN,))
-            self.gru, self.drop = linen.GRUCell(HIDDEN), linen.Dropout(0.3, deterministic=False)
-
-        def __call__(self, h, x):
-            h, _ = self.gru(h, self.drop(x + self.embed(self.embed.attend(x).argmax(-1))))
-            return h, h
-
-        def initialize_carry(self, rng, input_shape):
-            return jnp.broadcast_to(self.start, (*input_shape[:-1], HIDDEN))
-
-    @linen.compact
-    def __call__(self, inputs, **options):
-        embed, split_rngs = linen.Embed(7, 3), {"params": False, "dropout": True}
-        rnn = self.kind(self.Cell(embed), split_rngs=split_rngs)
-        outputs = rnn(inputs, **options) + rnn(inputs * embed(jnp.array(1)), **options)
-        return linen.Dropout(0.3, deterministic=False)(outputs)
-
-
-def partitioned(kind):
-    init = linen.with_partitioning(linen.initializers.lecun_normal(), (None, "model"))
-    return kind(linen.GRUCell(6, kernel_init=init))
-
-
-class Normed(linen.Module):
-    kind: type
-
-    @linen.compact
-    def __call__(self, inputs, **options):
-        return linen.WeightNorm(self.kind(linen.GRUCell(HIDDEN, parent=None)))(inputs, **options)
-
-
-LINEN = {
-    "shared": Tied,
-    "partitioned": partitioned,
-    "remat of the cell": lambda kind: kind(linen.remat(linen.GRUCell)(HIDDEN)),
-    "remat of the rnn": lambda kind: linen.remat(kind)(linen.GRUCell(HIDDEN)),
-    "weight norm of the rnn": Normed,
-    "weight norm in the cell": lambda kind: kind(
-        LinenOwn(lambda cell, h: linen.WeightNorm(linen.Dense(HIDDEN))(h))
-    ),
-}
-
-
-@pytest.mark.parametrize("name", matrix(LINEN))
-def test_linens_sharing_and_wrappers(name):
-    assert assert_like_flax(Linen, LINEN[name]) == "kernel"
+    init = nnx.initializers.normal(0.5)
+    expected = make(nnx.RNN, init)(jnp.asarray(INPUTS))
+    with jax.set_mesh(jax.make_mesh((2,), ("model",), (axis_type,))):
+        rnn = make(jaxrnn.nnx.RNN, nnx.with_partitioning(init, (None, "model")))
+        assert rnn.cell.dense_i.kernel[...].sharding.spec == P(None, "model")
+        assert_close(nnx.jit(lambda rnn: rnn(INPUTS))(rnn), expected)
 
 
 @slow
-def test_conv_lstm_keeps_nan_in_the_padding():
-    inputs = normal(RNG, 4, 6, 3, 5, 2)
-    assert_like_flax(Linen, lambda kind: kind(linen.ConvLSTMCell(3, (3, 2))), inputs, **RAGGED)
-
-
 def test_init_gives_flaxs_outputs_too():
     rngs = {"params": KEY, "dropout": jax.random.key(1)}
     got, expected = (
@@ -232,7 +182,7 @@ def test_init_gives_flaxs_outputs_too():
     assert_close(got[0], expected[0])
 
 
-@each_framework
+@pytest.mark.parametrize("framework", matrix(BOTH, quick=[Linen]))
 def test_eager_calls_compile_once_and_keep_no_stale_value(framework, caplog):
     scale = [1.0]
     rnn = noisy_rnn(

@@ -66,6 +66,7 @@ MIXING = {
     "one row set": lambda h: h.at[0].set(0.0),
     "one row updated": lambda h: lax.dynamic_update_slice(h, jnp.ones((1, 4)), (0, 0)),
     "size": lambda h: h / len(h),
+    "parity": lambda h: -h if len(h) % 2 else h,
     "power": lambda h: h ** len(h),
     "row number": lambda h: h + jnp.arange(len(h))[:, None],
     "row number in NumPy": lambda h: h + np.arange(len(h))[:, None],
