@@ -69,7 +69,13 @@ def test_a_stack_has_the_names_shapes_and_carry_that_are_documented():
         for name, shape in [("w_x", (features, 4)), ("w_h", (4, 4)), ("b_x", (4,))]
     }
     assert (
-        len({float(cell.w_h[0, 0]) for pair in module.layer.layers for cell in vars(pair).values()})
+        len(
+            {
+                float(cell.w_h[0, 0])
+                for pair in module.layer.layers
+                for cell in (pair.forward, pair.backward)
+            }
+        )
         == 4
     )
     carry, outputs = module(INPUTS, return_carry=True)
