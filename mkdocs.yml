@@ -1,5 +1,5 @@
 site_name: jaxrnn
-site_description: Fast GRU, LSTM and Elman layers for JAX, exact at the edges of padding
+site_description: "Fast, exact recurrences for JAX: built-in cells, any Flax cell or your own function"
 strict: true
 validation:
   omitted_files: warn
@@ -8,17 +8,18 @@ validation:
 
 nav:
   - Home: index.md
+  - tutorial.md
   - Using it:
       - guide.md
       - cells.md
       - contract.md
       - ragged.md
+      - own-cells.md
       - flax.md
       - interop.md
       - deployment.md
       - sharding.md
       - gpu.md
-      - own-cells.md
       - operators.md
   - How it works:
       - performance.md

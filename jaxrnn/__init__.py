@@ -1,4 +1,8 @@
-"""Recurrent primitives for JAX. The Flax modules are in `jaxrnn.nnx` and `jaxrnn.linen`."""
+"""Fast, exact recurrences for JAX: built-in cells, any Flax cell or your own function.
+
+The Flax modules are in `jaxrnn.nnx` and `jaxrnn.linen`, and `jaxrnn.native` serves a layer without
+JAX.
+"""
 
 from jaxrnn import exporting, interop, ops, ragged
 from jaxrnn.cells import (

@@ -3,6 +3,7 @@
 import concurrent.futures
 import ipaddress
 import re
+import shutil
 import socket
 
 import matplotlib.image
@@ -113,9 +114,17 @@ def test_two_processes_reach_the_loss_of_one_device():
             assert losses == pytest.approx(dict.fromkeys(losses, losses["single"]), rel=1e-3)
 
 
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_a_page_of_snippets_runs(page):
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+def test_a_page_of_snippets_runs(page, tmp_path, monkeypatch, capsys):
+    shutil.copytree(ROOT / "examples/data", tmp_path / "examples/data")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(page, "python")), {})
+    if shown := blocks(page, "output"):
+        assert capsys.readouterr().out == "".join(shown)
 
 
 def test_the_reference_lists_every_public_name():
