@@ -67,6 +67,13 @@ def test_a_choice_made_while_tracing_and_a_name_beyond_ascii():
     ]
 
 
+def test_a_reason_that_names_a_line_typed_at_the_prompt():
+    step_fn = eval(compile("lambda _, h, x: (jax.lax.sort(h), x)", "<stdin>", "eval"))
+    cell = jaxrnn.FunctionCell(step_fn, lambda _: X[0, 0], None, X[0, 0])
+    (choice,) = which_engines(scan, cell, X)
+    assert choice.reason == "the step uses `sort` at <stdin>:1, which the kernel lacks"
+
+
 def test_a_layer_in_place_of_the_function():
     assert_refused(lambda: which_engines(GRU, X), TypeError, r"which_engines\(jaxrnn.scan, layer")
 

@@ -5,6 +5,7 @@ choice is written into the program, as the name of a scope, where a profiler sho
 """
 
 import functools
+import html
 import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -33,7 +34,8 @@ class EngineChoice(NamedTuple):
 
     def mark(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, with this choice written on whatever it computes."""
-        return jax.named_call(function, name=f"jaxrnn<{'|'.join(self)}>")
+        text = html.escape("|".join(self), quote=False)  # A reason may name the file "<stdin>".
+        return jax.named_call(function, name=f"jaxrnn<{text}>")
 
 
 def which_engines(
@@ -65,7 +67,7 @@ def which_engines(
         )
     program = jax.jit(functools.partial(function, **options)).lower(*args).as_text(debug_info=True)
     marks = dict.fromkeys(re.findall(r"jaxrnn<(.*?)>", program))
-    return [EngineChoice._make(_unescape(mark).split("|", 3)) for mark in marks]
+    return [EngineChoice._make(html.unescape(_unescape(mark)).split("|", 3)) for mark in marks]
 
 
 def _unescape(text: str) -> str:
