@@ -69,8 +69,8 @@ def scan(
         checkpoint_every: Saves memory in training: each cell keeps one carry per this many steps,
             and computes the steps between them again in the backward pass.
         implementation: "auto" takes the fastest that can run. "kernel" is the platform's kernel,
-            or an error that says why it cannot run. "xla" is `lax.scan` with the hand-derived
-            backward, and "autodiff" is `lax.scan` alone.
+            or an error that says why it cannot run. "xla" is `lax.scan` with jaxrnn's backward
+            pass, and "autodiff" is `lax.scan` alone.
 
     Returns:
         The final carry and the outputs. A `Cell`'s carry is at least float32, and its outputs have

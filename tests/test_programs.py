@@ -5,6 +5,7 @@ import ipaddress
 import re
 import shutil
 import socket
+import subprocess
 
 import matplotlib.image
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import jaxrnn
 from tests.programs import ROOT, python
 
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if "```python" in p.read_text()]
 
 
@@ -118,13 +120,34 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_a_page_of_snippets_runs(page, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def run_page(tmp_path, monkeypatch):
+    """Runs a page's Python in a folder that it may write to, and returns its variables."""
     shutil.copytree(ROOT / "examples/data", tmp_path / "examples/data")
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks(page, "python")), {})
+
+    def run(page):
+        exec("\n".join(blocks(page, "python")), variables := {})
+        return variables
+
+    return run
+
+
+@pytest.mark.parametrize("page", sorted({*PAGES} - {TUTORIAL}), ids=lambda page: page.name)
+def test_a_page_of_snippets_runs(page, run_page, capsys):
+    run_page(page)
     if shown := blocks(page, "output"):
         assert capsys.readouterr().out == "".join(shown)
+
+
+def test_the_tutorial_runs_and_its_c_program_scores_as_its_model_does(run_page, tmp_path):
+    model = run_page(TUTORIAL)["model"]
+    if not shutil.which("cc"):
+        pytest.skip("the Python ran, but cc is not installed")
+    (tmp_path / "main.c").write_text(*blocks(TUTORIAL, "c"))
+    printed = subprocess.check_output(*blocks(TUTORIAL, "sh"), shell=True, text=True)
+    scores = jaxrnn.step(model, None, [0.0] * 12)[1]
+    assert float(re.search(r"-?\d+\.\d+", printed)[0]) == pytest.approx(float(scores[0]), abs=1e-4)
 
 
 def test_the_reference_lists_every_public_name():

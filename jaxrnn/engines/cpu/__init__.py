@@ -26,7 +26,7 @@
     compiler        and loading it as machine code
     targets         the instruction sets
 
-`docs/architecture.md` follows a call through them.
+`docs/architecture.md` follows one step through them.
 """
 
 from jaxrnn.engines.cpu.engine import run

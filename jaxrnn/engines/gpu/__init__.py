@@ -8,7 +8,7 @@
     pointwise   its elementwise math
     tiles       its loads and stores
 
-`docs/gpu.md` follows a call through them.
+`docs/gpu.md` says what the kernel takes, and how it shares the work.
 """
 
 from jaxrnn.engines.gpu.engine import run
