@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 from llvmlite import ir
 
 from jaxrnn import checks
@@ -71,7 +70,7 @@ def _as_stem(path: Any) -> Path:
 
 
 def _module(name: str, lowered: Lowered) -> Any:
-    module, sequences = ir.Module(name), len(jax.tree.leaves((lowered.frame, lowered.output)))
+    module, sequences = ir.Module(name), lowered.sequences
 
     code = Function(module, f"{name}_reset", VOID, [POINTER], public=True)
     start = lowered.carry_bytes(lowered.start)

@@ -9,6 +9,7 @@ becomes ±127. No step therefore depends on the frames that come with it. The su
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray
 
@@ -101,10 +102,7 @@ def _number(value: float) -> Node:
 
 
 def _check_finite(name: str, weight: Any) -> None:
-    if (
-        jax.dtypes.issubdtype(jax.typeof(weight).dtype, np.inexact)
-        and not np.isfinite(weight).all()
-    ):
+    if jnp.issubdtype(jax.typeof(weight).dtype, np.inexact) and not np.isfinite(weight).all():
         raise ValueError(
             f'`weights="int8"` needs finite weights, but {name} holds NaN or infinity.'
         )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 
 from jaxrnn import arguments, checks, sequence
 from jaxrnn.cells import Carry, FunctionCell
@@ -49,6 +50,11 @@ class Lowered(NamedTuple):
     frame: Any
     output: Any
 
+    @property
+    def sequences(self) -> int:
+        """How many arrays a call reads or writes."""
+        return len(jax.tree.leaves((self.frame, self.output)))
+
     def carry_bytes(self, carry: Carry) -> np.ndarray:
         """The start of a state that holds this `plain` carry."""
         arrays = map(np.asarray, jax.tree.leaves(carry))
@@ -74,7 +80,7 @@ def lower(layer: Layer, weights: Weights, target: Target) -> Lowered:
         layer = jax.tree.map(jnp.asarray, layer)
         frame, start = _frame_of(layer), plain(sequence.initialize_carry(layer))
         program, arrays, output = _trace(layer, start, frame)
-        _check_concrete(arrays)
+        _check_concrete((arrays, start))
         form, vectors, sources = engine.form_of(dispatch.tidied(program), False, target)
         arrays = [np.asarray(array) for array in vectors.compute(sources, arrays)]
     if weights == "int8":
@@ -107,7 +113,8 @@ def _trace(layer: Layer, start: Carry, frame: Any) -> tuple[Program, list[Array]
         raise Unsupported("the step has a side effect, such as a callback")
     given = [*traced.closure, *jax.tree.leaves(layer)], *map(jax.tree.leaves, (start, pairs))
     results = grouped(traced.graph.outputs, map(jax.tree.leaves, traced.results))
-    return Program(*grouped(traced.graph.inputs, given), (), *results), given[0], *output_types
+    program = Program._make([*grouped(traced.graph.inputs, given), (), *results, (), ()])
+    return program, given[0], output_types[0]
 
 
 def _frame_of(layer: Layer) -> Any:
@@ -127,7 +134,7 @@ def _from_pairs(kind: jax.ShapeDtypeStruct, array: Array) -> Array:
 
 def _check_concrete(weights: Any) -> None:
     for leaf in jax.tree.leaves(weights):
-        if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
+        if isinstance(leaf, Tracer | jax.ShapeDtypeStruct):
             raise TypeError(
                 f"`jaxrnn.native` needs the values of the weights, got {checks.describe(leaf)} "
                 "that has none. Call it outside `jax.jit` and other transforms."

@@ -18,7 +18,7 @@ from jaxrnn.engines.cpu.values import INT64, POINTER, VOID
 from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.layers import Layer
 from jaxrnn.native import lowering, systems
-from jaxrnn.native.frames import as_arrays
+from jaxrnn.native.frames import Frames
 from jaxrnn.native.lowering import Weights
 from jaxrnn.plain import plain, restored
 
@@ -49,25 +49,19 @@ class Stream:
         checks.one_of(Weights, "weights", weights)
         try:
             self._lowered = lowered = lowering.lower(self._layer, weights, systems.here(weights))
-            self._frames, self._output_tree = lowered.frame, jax.tree.structure(lowered.output)
-            self._run = _load(lowered.kernel, len(jax.tree.leaves((self._frames, lowered.output))))
+            self._run = _load(lowered.kernel, lowered.sequences)
         except Unsupported as reason:
             raise lowering.refusal(reason) from None
+        self._frames, self._output_tree = Frames(lowered.frame), jax.tree.structure(lowered.output)
         self._allocate(lowered.carry_bytes(lowered.start))
         self._start = self._carry.copy()
 
     def step(self, frame: Any = None) -> Any:
         """Advances by one frame, which has no batch or time axis, and returns its output."""
-        only = self._only_input
-        if (
-            type(frame) is np.ndarray
-            and only is not None
-            and frame.shape == only.shape
-            and frame.dtype is only.dtype
-        ):
-            only[...] = frame
+        if type(frame) is np.ndarray and (frame.shape, frame.dtype) in self._frames.whole_arrays:
+            self._inputs[0][...] = frame
         else:
-            given = as_arrays("frame", frame, self._frames, timed=False)
+            given = self._frames.as_arrays("frame", frame, timed=False)
             for buffer, array in zip(self._inputs, given, strict=True):
                 buffer[...] = array
         self._run(self._one_step)
@@ -82,7 +76,7 @@ class Stream:
             frames: They have time as their first axis, and no batch axis.
             length: The number of steps, for a layer without inputs.
         """
-        inputs = as_arrays("frames", frames, self._frames, timed=True)
+        inputs = self._frames.as_arrays("frames", frames, timed=True)
         steps = len(inputs[0]) if inputs else arguments.as_length(length)
         if length is not None and arguments.as_length(length) != steps:
             raise ValueError(f"`length` is {length}, but `frames` has {steps} time steps.")
@@ -103,10 +97,8 @@ class Stream:
         """A copy of the carry, as `jaxrnn.step` would have it for one row."""
         rows, structure = jax.tree.flatten(self._lowered.start)
         pairs = zip(self._lowered.kernel.carry.views(self._carry), rows, strict=False)
-        held = structure.unflatten(
-            [array.reshape(row.shape).astype(row.dtype) for array, row in pairs]
-        )
-        return jax.tree.map(np.asarray, restored(held))
+        parts = [array.reshape(row.shape).astype(row.dtype) for array, row in pairs]
+        return jax.tree.map(np.asarray, restored(structure.unflatten(parts)))
 
     def copy(self) -> "Stream":
         """Another stream that goes on from this carry. The two share only their packed weights."""
@@ -133,10 +125,9 @@ class Stream:
         self._blocks = self._lowered.weights.ctypes.data, self._state.ctypes.data
         inputs, outputs = (
             jax.tree.map(lambda kind: np.zeros(kind.shape, kind.dtype), types)
-            for types in (self._frames, self._lowered.output)
+            for types in (self._lowered.frame, self._lowered.output)
         )
         self._inputs, self._outputs = jax.tree.leaves(inputs), jax.tree.leaves(outputs)
-        self._only_input = inputs if isinstance(inputs, np.ndarray) else None
         self._only_output = outputs if isinstance(outputs, np.ndarray) else None
         self._one_step = self._call(1, self._inputs + self._outputs)
 

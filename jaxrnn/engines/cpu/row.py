@@ -75,7 +75,7 @@ class RowKernel:
     def __init__(self, form: Form) -> None:
         self.target, self._generated = form.target, RowLoop(form)
         layout, scratch = self._generated.layout, self._generated.products.scratch
-        arrays = layout.plan.arrays
+        arrays: Any = layout.plan.arrays
         self._given = layout.of(arrays.weights)
         self._sequences = layout.of(arrays.frames + arrays.outputs)
 

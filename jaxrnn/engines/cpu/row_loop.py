@@ -6,6 +6,7 @@ them there. So every other call reads them in the opposite order, which changes 
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from jaxrnn.engines.cpu.handler import Worker
 from jaxrnn.engines.cpu.layout import Layout
@@ -52,7 +53,8 @@ class RowWalk(Walk):
         self, worker: Worker, layout: Layout, carry: Iterable[Pointer], calls: Int
     ) -> None:
         super().__init__(worker, layout, _AllLive(worker, layout))
-        self._tables |= zip(layout.plan.arrays.carry, carry, strict=True)
+        tables: Any = layout.plan.arrays.carry
+        self._tables |= zip(tables, carry, strict=True)
         self.earlier_calls = calls
 
     @contextlib.contextmanager
