@@ -18,7 +18,10 @@ GRU, X = CASE.layer, CASE.inputs
 
 
 def test_each_pass_of_each_cell_is_listed_however_often_we_ask():
-    layer = jaxrnn.Stack([GRU, jaxrnn.ElmanCell(GRU.w_h, np.eye(57), activation_fn=jnp.sort)])
+    def branch(a):
+        return jax.lax.cond(a[0] > 0, jnp.sin, jnp.cos, a)
+
+    layer = jaxrnn.Stack([GRU, jaxrnn.ElmanCell(GRU.w_h, np.eye(57), activation_fn=branch)])
     train = jax.jit(jax.grad(lambda layer, inputs: scan(layer, inputs)[1].sum()))
     choices = which_engines(train, layer, jax.ShapeDtypeStruct(X.shape, X.dtype))
     assert sorted(choice[:3] for choice in choices) == [
@@ -27,7 +30,7 @@ def test_each_pass_of_each_cell_is_listed_however_often_we_ask():
         ("GRUCell", "backward", "kernel"),
         ("GRUCell", "forward", "kernel"),
     ]
-    assert all(("`sort`" in c.reason) == (c.engine == "xla") for c in choices)
+    assert all(("`cond`" in c.reason) == (c.engine == "xla") for c in choices)
     assert which_engines(train, layer, X) == choices
 
 
@@ -86,3 +89,11 @@ def test_auto_leaves_the_backward_of_a_single_frame_to_the_scan():
     assert (forward.engine, backward.engine) == ("kernel", "xla")
     assert "fewer than 2 frames" in backward.reason
     assert {c.engine for c in which_engines(train, GRU, implementation="kernel")} == {"kernel"}
+
+
+def test_functions_with_the_same_graph_each_get_their_own_line():
+    for file in "first.py", "second.py":
+        in_order = eval(compile("lambda a: jnp.sort(a)", file, "eval"))
+        cell = jaxrnn.ElmanCell(GRU.w_x, np.eye(57), activation_fn=in_order)
+        (choice,) = which_engines(scan, cell, X)
+        assert f"`sort` at {file}:1, " in choice.reason

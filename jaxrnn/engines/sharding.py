@@ -46,7 +46,7 @@ def per_shard(
         return function(*placed)
     if not any(batch):  # A `vmap` may have taken every axis, and then `shard_map` would refuse.
         with jax.sharding.use_abstract_mesh(mesh):
-            on_auto_axes = jax.sharding.auto_axes(function, out_sharding=PartitionSpec())
+            on_auto_axes: Any = jax.sharding.auto_axes(function, out_sharding=PartitionSpec())
             return on_auto_axes(*vary_together(placed))
     return jax.shard_map(
         lambda *shards: function(*vary_together(shards)),

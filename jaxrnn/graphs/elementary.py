@@ -40,7 +40,6 @@ def elementary(program: Program) -> Program:
     return program.rewritten(rewrite)
 
 
-@functools.lru_cache(maxsize=256)
 def bare(program: Program) -> Program:
     """Forgets what only transforms need: custom derivatives, and devices."""
 

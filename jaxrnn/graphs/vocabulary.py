@@ -110,9 +110,8 @@ def objection(one: Node) -> Unsupported | None:
     if one.op in CUSTOM_CALLS:
         return next(filter(None, map(objection, body(one))), None)
     if strange := [n.dtype for n in (*one.operands, one) if lane_dtype(n) not in ELEMENTWISE]:
-        taken = (
-            f"{', '.join(_FLOATS)}, not {strange[0]}" if is_floating(one) else f"no {strange[0]}"
-        )
+        is_float = jnp.issubdtype(strange[0], jnp.floating)
+        taken = f"{', '.join(_FLOATS)}, not {strange[0]}" if is_float else f"no {strange[0]}"
         return Unsupported.using(one, f"and the kernel takes {taken}")
     return None if _is_known(one) else Unsupported.using(one)
 
