@@ -100,7 +100,7 @@ def test_initialize_carry_is_sharded_like_the_frame():
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
     frame = jax.device_put(CASE.inputs[:, 0], NamedSharding(mesh, P("data")))
     for part in jax.tree.leaves(jaxrnn.initialize_carry(CASE.layer, frame)):
-        assert part.sharding.spec == P("data", None)
+        assert part.sharding.is_equivalent_to(frame.sharding, part.ndim)
 
 
 @pytest.mark.parametrize("on_mesh", ["layer", "initial_carry", "seq_lengths"])
