@@ -14,7 +14,8 @@ from jaxrnn.graphs.nodes import Graph, Node, constant, inputs, node
 from jaxrnn.graphs.simplifying import rewritten, simplified
 
 _CALLS = {"closed_call": "call_jaxpr", "jit": "jaxpr", "remat2": "jaxpr"}  # And where the body is.
-_LIBRARIES = tuple(str(Path(file).parent) for file in (jax.__file__, Path(__file__).parent))
+_OURS = Path(__file__).parent.parent
+_LIBRARIES = Path(jax.__file__).parent, _OURS
 
 
 class Traced(NamedTuple):
@@ -109,8 +110,10 @@ def _results(equation: Any, operands: list[Node], source: Any) -> list[Node]:
     if primitive.name in _CALLS and not equation.effects:
         body = equation.params[_CALLS[primitive.name]]
         # A library's function is traced once, so the lines in it are those of its first caller.
+        # Ours is left as it is, as it may hold a user's step function.
         file = getattr(body, "jaxpr", body).debug_info.func_filename
-        return splice(body, operands, line if _in_library(file or "") else source)
+        foreign = _in_library(file or "") and not Path(file).is_relative_to(_OURS)
+        return splice(body, operands, line if foreign else source)
     return [
         simplified(
             node(

@@ -92,3 +92,13 @@ def test_a_stack_that_samples_is_one_call_of_the_kernel():
     keys = function.draw_inputs(np.random.default_rng(0), (9,))
     program = jax.jit(jaxrnn.scan).lower(function.cell(), keys).as_text()
     assert program.count("custom_call @jaxrnn_") == 1
+
+
+def test_a_miss_inside_a_nested_step_names_the_inner_line():
+    def ranked(_, h, x):
+        return jnp.sort(h + x), h
+
+    inner = jaxrnn.FunctionCell(ranked, lambda _: jnp.zeros(3), None, np.zeros(3))
+    outer = jaxrnn.FunctionCell(jaxrnn.step, jaxrnn.initialize_carry, inner, np.zeros(3))
+    (choice,) = jaxrnn.which_engines(jaxrnn.scan, outer, np.ones((2, 5, 3)))
+    assert f"test_engines.py:{ranked.__code__.co_firstlineno + 1}," in choice.reason
