@@ -14,6 +14,7 @@ import jaxrnn
 from jaxrnn.cells import noise
 from tests import oracle
 from tests.cases import IMPLEMENTATIONS, Case, assert_close, assert_same_bits
+from tests.matrices import matrix
 
 KEY = jax.random.key(3)
 HIDDEN, PROJECTED = 19, 6
@@ -80,9 +81,12 @@ EVERY_THREE = [
 ]
 
 
-@pytest.mark.parametrize("chosen", [c for c in EVERY_THREE if c], ids="+".join)
+NAMED = ["+".join(chosen) for chosen in EVERY_THREE if chosen]
+
+
+@pytest.mark.parametrize("chosen", matrix(NAMED, quick=NAMED[::4]))
 def test_lstm_options_in_every_three_way_combination(chosen):
-    check_combination("lstm", chosen)
+    check_combination("lstm", chosen.split("+"))
 
 
 @pytest.mark.parametrize("form", ["gru", "gru_before", "elman"])

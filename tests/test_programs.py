@@ -43,6 +43,7 @@ def test_the_compared_cells_learn_mnist_1d(options, count, least, tmp_path):
     assert matplotlib.image.imread(tmp_path / "compare_cells.png").std() > 0
 
 
+@pytest.mark.slow
 def test_both_own_cells_learn():
     printed = python(ROOT / "examples/own_cells.py").stdout
     assert re.findall(r"(\w+) runs on the (\w+)", printed) == [
@@ -70,12 +71,14 @@ def test_the_character_model_learns_its_default_text():
     assert " the " in printed.partition("Sampling runs on the kernel.")[2]
 
 
+@pytest.mark.slow
 def test_the_gradients_of_every_cell_and_operator_are_printed():
     printed = python(ROOT / "examples/verify_gradients.py").stdout
     assert printed.count("vs jax.grad") == 10
     assert printed.endswith("All gradients match.\n")
 
 
+@pytest.mark.slow
 def test_the_policy_learns_to_remember_and_acts_as_it_learns():
     printed = python(ROOT / "examples/episodes.py").stdout
     assert float(re.search(r"right at the end: (\S+)%", printed)[1]) > 90
@@ -89,6 +92,7 @@ def final_losses(printed):
     return {way: float(loss) for way, loss in re.findall(r"^(\w+): +loss (\S+)", printed, re.M)}
 
 
+@pytest.mark.slow
 def test_every_way_to_shard_reaches_the_loss_of_one_device():
     losses = final_losses(python(*DATA_PARALLEL).stdout)
     assert list(losses) == ["single", "pmap", "shard_map", "auto", "explicit"]
@@ -96,6 +100,7 @@ def test_every_way_to_shard_reaches_the_loss_of_one_device():
     assert losses == pytest.approx(dict.fromkeys(losses, losses["single"]), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_two_processes_reach_the_loss_of_one_device():
     found = socket.getaddrinfo(socket.gethostname(), None)
     if not all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found):

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, Phase, example, given, note, seed, settings
 from hypothesis import strategies as st
 
@@ -56,6 +57,7 @@ def one_unit(form, activation_fn, dtype):
     return example(make_case=make_case, dtype=dtype, options={"time_major": False}, cores=1)
 
 
+@pytest.mark.slow
 @seed(0)
 # Each example compiles, so shrinking would take hours.
 @settings(

@@ -11,6 +11,7 @@ import pytest
 
 import jaxrnn
 from tests.cases import Case, assert_close, uses_kernel
+from tests.matrices import matrix
 from tests.programs import python
 from tests.test_options import OPTIONS, combination
 
@@ -80,7 +81,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", matrix(TRANSFORMS, quick=["jvp", "grad of vmap", "ensemble"]))
 def test_a_transform_matches_autodiff(name):
     got, expected = (
         jax.jit(lambda i=i: TRANSFORMS[name](functools.partial(loss_with, i)))()
@@ -109,6 +110,7 @@ def test_a_wrapper_changes_no_gradient(wrap, expected):
     assert_close(jax.jit(gradients(wrap(functools.partial(loss_with, "kernel"))))(*ARGS), expected)
 
 
+@pytest.mark.slow
 def test_with_jit_disabled(expected):
     with jax.disable_jit():
         assert_close(train(*ARGS), expected)
@@ -122,6 +124,7 @@ def test_x64(expected):
         assert_close(jax.jit(train)(*wide), exact, 1e-12)
 
 
+@pytest.mark.slow
 def test_noise_and_every_option_under_higher_derivatives_and_vmap():
     case, options, _ = combination("lstm", OPTIONS)
     clean = np.where(case.live[..., None], case.inputs, 0)
@@ -176,6 +179,7 @@ results = exported.call(*pickle.loads((folder / "args").read_bytes()))
 """
 
 
+@pytest.mark.slow
 def test_an_export_is_reloaded_in_a_fresh_process(expected, tmp_path):
     def both(*args):
         return train(*args), jaxrnn.scan(*args[:2], seq_lengths=args[2])
@@ -210,6 +214,7 @@ pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(jax.jit(train)(*ARGS)))
 """
 
 
+@pytest.mark.slow
 def test_a_training_step_comes_from_the_persistent_cache(expected, tmp_path):
     results, cache = tmp_path / "results", str(tmp_path / "cache")
     logs = [python("-c", CACHED, results, JAX_COMPILATION_CACHE_DIR=cache).stderr for _ in range(2)]

@@ -74,6 +74,7 @@ def compute_by_hand(one: Node, operands: list[Any]) -> Any:
     if one.op != "rule":
         return evaluation.compute(one, operands)
     rule: Rule = one.params["rule"]
+    count = len(operands)  # `backward` outlives them.
 
     def forward(*args: Any) -> Any:
         outputs = call(rule.forward, *args)
@@ -83,7 +84,7 @@ def compute_by_hand(one: Node, operands: list[Any]) -> Any:
         if isinstance(rule.backward, Exception):
             raise rule.backward
         d_args = call(rule.backward, *saved, *d_results)
-        return *d_args, *[None] * (len(operands) - len(d_args))
+        return *d_args, *[None] * (count - len(d_args))
 
     function = jax.custom_vjp(functools.partial(_define, rule))
     function.defvjp(forward, backward)

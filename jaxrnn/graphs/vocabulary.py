@@ -59,7 +59,7 @@ FOLDS = {
 SCATTERS = {"scatter": "set"} | {f"scatter-{how}": how for how in _names("add max min mul sub")}
 """What each does to a value of the table."""
 
-_FLOATS = ("bfloat16", "float16", "float32")
+_FLOATS = ("float32", "bfloat16", "float16")
 
 
 class Unsupported(Exception):

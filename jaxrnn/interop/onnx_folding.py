@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxrnn.interop.foreign import package
-from jaxrnn.interop.onnx_values import EITHER, INPUT, SPARSE, TENSOR, Value, ancestors
+from jaxrnn.interop.onnx_values import EITHER, INPUT, SPARSE, TENSOR, GraphValue, ancestors
 
 MOVES = {
     *("Cast", "CastLike", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"),
@@ -30,19 +30,19 @@ class NotStored(ValueError):
     """A value is known only when the model runs."""
 
 
-def fold(value: Value, opset: int) -> np.ndarray:
+def fold(value: GraphValue, opset: int) -> np.ndarray:
     """The entries of a value. Raises `NotStored` if the model alone does not determine them."""
     steps = ancestors(value, lambda step: step.inputs if step.op in _FOLDED else ())
     for step in reversed(steps):
         _check_foldable(step)
-    arrays: dict[Value, np.ndarray] = {}
+    arrays: dict[GraphValue, np.ndarray] = {}
     for step in steps:
         feeds = {v.name: arrays[v] for v in step.inputs if v is not None}
         arrays[step] = _read_tensor(step) if step.op == TENSOR else _run(step, feeds, opset)
     return arrays[value]
 
 
-def _check_foldable(value: Value) -> None:
+def _check_foldable(value: GraphValue) -> None:
     if value.op in (INPUT, EITHER):
         raise NotStored(
             f"It depends on `{value.name}`, which is not stored in the model. Make that an "
@@ -62,7 +62,7 @@ def _check_foldable(value: Value) -> None:
         raise NotStored(f"It is computed by a {value.op} node, which is not supported.")
 
 
-def _read_tensor(value: Value) -> np.ndarray:
+def _read_tensor(value: GraphValue) -> np.ndarray:
     _check_loaded(value.name, value.proto)
     try:
         return package("onnx").numpy_helper.to_array(value.proto)
@@ -70,7 +70,7 @@ def _read_tensor(value: Value) -> np.ndarray:
         raise ValueError(f"The tensor `{value.name}` is damaged: {error}") from error
 
 
-def _run(value: Value, feeds: dict[str, np.ndarray], opset: int) -> np.ndarray:
+def _run(value: GraphValue, feeds: dict[str, np.ndarray], opset: int) -> np.ndarray:
     for attribute in value.proto.attribute:
         _check_loaded(value.name, attribute.t)
     helper, reference = package("onnx").helper, package("onnx.reference")

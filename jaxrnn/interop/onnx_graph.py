@@ -12,7 +12,7 @@ from jaxrnn.interop.onnx_folding import NotStored, fold
 from jaxrnn.interop.onnx_loops import check_functions, check_no_other_recurrence, is_recurrent
 from jaxrnn.interop.onnx_nodes import INPUTS, WEIGHTS, RecurrentNode, read_node
 from jaxrnn.interop.onnx_states import is_the_models_own
-from jaxrnn.interop.onnx_values import STANDARD_DOMAINS, Value, Values
+from jaxrnn.interop.onnx_values import STANDARD_DOMAINS, GraphValue, Values
 from jaxrnn.layers import Layer
 
 
@@ -82,7 +82,9 @@ def _load(source: Any) -> Any:
     return model
 
 
-def _read(node: Any, values: list[Value | None], opset: int, ignore_initial_state: bool) -> Layer:
+def _read(
+    node: Any, values: list[GraphValue | None], opset: int, ignore_initial_state: bool
+) -> Layer:
     if node.op_type not in CELLS or node.domain not in STANDARD_DOMAINS:
         what = "quantised" if "quant" in str(node.op_type).lower() else "not standard"
         raise ValueError(f"It is {what}, from the domain {node.domain!r}, so it is not supported.")
@@ -117,7 +119,7 @@ def _read(node: Any, values: list[Value | None], opset: int, ignore_initial_stat
     return layer
 
 
-def _width(state: Value, opset: int) -> int:
+def _width(state: GraphValue, opset: int) -> int:
     try:
         return np.atleast_1d(fold(state, opset)).shape[-1]
     except NotStored:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from jaxrnn.interop.onnx_values import TENSOR, Loop, Value, Values, ancestors, subgraphs
+from jaxrnn.interop.onnx_values import TENSOR, GraphValue, LoopBody, Values, ancestors, subgraphs
 
 _PRODUCTS = {"Conv", "Einsum", "Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"}
 _PRODUCTS |= {f"com.microsoft.{op}" for op in ("DynamicQuantizeMatMul", "FusedGemm", "FusedMatMul")}
@@ -50,7 +50,7 @@ def check_functions(functions: Iterable[Any]) -> None:
             waiting += [inner for graph in subgraphs(node) for inner in graph.node]
 
 
-def _recurs(state: Value, loop: Loop) -> bool:
+def _recurs(state: GraphValue, loop: LoopBody) -> bool:
     """Whether a state comes back to itself through a layer's math, and not by a recurrent node.
 
     Counters and results that are being collected come back through sums and joins alone. Around a
@@ -59,15 +59,15 @@ def _recurs(state: Value, loop: Loop) -> bool:
     inside = {value for value in loop.body if not is_recurrent(value.op)}
     math = _PRODUCTS | _POINTWISE if len(inside) == len(loop.body) else _PRODUCTS
 
-    def parents(value: Value) -> Iterable[Value]:
+    def parents(value: GraphValue) -> Iterable[GraphValue]:
         return inside.intersection(value.operands)
 
     return any(v.op in math and state in ancestors(v, parents) for v in ancestors(state, parents))
 
 
-def _unrolled_matrix(values: Values) -> Value | None:
+def _unrolled_matrix(values: Values) -> GraphValue | None:
     """A stored matrix that multiplies what it has just produced, with no other product between."""
-    uses = collections.defaultdict[Value, set[Value]](set)
+    uses = collections.defaultdict[GraphValue, set[GraphValue]](set)
     for product in values.all:
         for operand in product.operands[:2] if product.op in _PRODUCTS else ():
             while operand.op in ("Cast", "Identity", "Transpose") and operand.operands:
@@ -75,7 +75,7 @@ def _unrolled_matrix(values: Values) -> Value | None:
             if operand.op in (TENSOR, "Constant"):
                 uses[operand].add(product)
 
-    def parents(value: Value) -> list[Value]:
+    def parents(value: GraphValue) -> list[GraphValue]:
         return [] if value.op in _PRODUCTS or is_recurrent(value.op) else value.operands
 
     for matrix, products in uses.items():

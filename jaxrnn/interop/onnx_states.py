@@ -7,7 +7,7 @@ graph's inputs, which makes it the caller's to give. Anything else is the model'
 from collections.abc import Callable
 
 from jaxrnn.interop.onnx_folding import MOVES, NotStored, fold
-from jaxrnn.interop.onnx_values import EITHER, INPUT, TENSOR, Value, ancestors
+from jaxrnn.interop.onnx_values import EITHER, INPUT, TENSOR, GraphValue, ancestors
 
 # The inputs whose entries an operator hands on as they are.
 _HANDED_ON = {
@@ -21,7 +21,7 @@ _ZERO_IF_ALL_ARE = {"Abs", "Add", "Neg", "ReduceMean", "ReduceSum", "Relu", "Sub
 _ZERO_IF_ONE_IS = {"MatMul", "Mul"}
 
 
-def is_the_models_own(state: Value, opset: int) -> bool:
+def is_the_models_own(state: GraphValue, opset: int) -> bool:
     """Whether a state may have entries that are not zero, and that no input's entries decide."""
     try:
         return bool(fold(state, opset).any())
@@ -30,7 +30,7 @@ def is_the_models_own(state: Value, opset: int) -> bool:
     values = ancestors(state, lambda value: value.operands)
     leaves = {v: not _is_stored_zeros(v, opset) for v in values if not v.operands}
 
-    def may_be_non_zero(value: Value, known: set[Value]) -> bool:
+    def may_be_non_zero(value: GraphValue, known: set[GraphValue]) -> bool:
         if value in leaves:
             return leaves[value]
         if value.op == "Sub" and len(set(value.operands)) == 1:
@@ -44,13 +44,13 @@ def is_the_models_own(state: Value, opset: int) -> bool:
 
     non_zero = _all_that(may_be_non_zero, values)
 
-    def reads_an_input(value: Value, known: set[Value]) -> bool:
+    def reads_an_input(value: GraphValue, known: set[GraphValue]) -> bool:
         read = value.operands if value.op in _PICKERS else _handed_on(value) or value.operands
         return value in non_zero and (value.op == INPUT or not known.isdisjoint(read))
 
     from_inputs = _all_that(reads_an_input, values)
 
-    def has_own_entries(value: Value, known: set[Value]) -> bool:
+    def has_own_entries(value: GraphValue, known: set[GraphValue]) -> bool:
         if parts := _handed_on(value):
             return not known.isdisjoint(parts)
         return value in non_zero and value not in from_inputs
@@ -58,16 +58,16 @@ def is_the_models_own(state: Value, opset: int) -> bool:
     return state in _all_that(has_own_entries, values)
 
 
-def _handed_on(value: Value) -> list[Value]:
+def _handed_on(value: GraphValue) -> list[GraphValue]:
     """The values whose entries make up this one. There are none if it computes its own."""
     if value.op == "Pad" and any(a.name == "value" and a.f for a in value.proto.attribute):
         return []  # Before opset 11, the padding is an attribute.
     return [v for v in value.inputs[_HANDED_ON.get(value.op, slice(0))] if v is not None]
 
 
-def _is_stored_zeros(value: Value, opset: int) -> bool:
+def _is_stored_zeros(value: GraphValue, opset: int) -> bool:
     if value.op == "ConstantOfShape":  # Its one entry, whatever the shape.
-        tensors = [Value(value.name, 0, TENSOR, [], a.t) for a in value.proto.attribute]
+        tensors = [GraphValue(value.name, 0, TENSOR, [], a.t) for a in value.proto.attribute]
         return all(_is_stored_zeros(tensor, opset) for tensor in tensors)
     try:
         return not fold(value, opset).any()
@@ -75,9 +75,11 @@ def _is_stored_zeros(value: Value, opset: int) -> bool:
         return False
 
 
-def _all_that(holds: Callable[[Value, set[Value]], bool], values: list[Value]) -> set[Value]:
+def _all_that(
+    holds: Callable[[GraphValue, set[GraphValue]], bool], values: list[GraphValue]
+) -> set[GraphValue]:
     """The least set of values that a rule leads to. Only loops need a further round."""
-    known: set[Value] = set()
+    known: set[GraphValue] = set()
     while True:
         before = len(known)
         for value in values:

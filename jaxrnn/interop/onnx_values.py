@@ -20,7 +20,7 @@ _SHAPED = {"ConstantOfShape", "EyeLike", "RandomNormalLike", "RandomUniformLike"
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Value:
+class GraphValue:
     """A value in a graph.
 
     Attributes:
@@ -34,23 +34,23 @@ class Value:
     name: str
     position: int
     op: str
-    inputs: list["Value | None"]
+    inputs: list["GraphValue | None"]
     proto: Any = None
     declared_width: int = 0
 
     @property
-    def operands(self) -> list["Value"]:
+    def operands(self) -> list["GraphValue"]:
         """The inputs that decide its entries, and not only its shape."""
         return [] if self.op in _SHAPED else [v for v in self.inputs if v is not None]
 
 
 @dataclasses.dataclass
-class Loop:
+class LoopBody:
     """A `Loop` or `Scan` node, the states that its body carries, and the values inside."""
 
     node: Any
-    states: list[Value]
-    body: list[Value]
+    states: list[GraphValue]
+    body: list[GraphValue]
 
 
 class Values:
@@ -61,26 +61,28 @@ class Values:
     """
 
     def __init__(self, graph: Any) -> None:
-        self.all: list[Value] = []
-        self.nodes: list[tuple[Any, list[Value | None]]] = []
-        self.loops: list[Loop] = []
+        self.all: list[GraphValue] = []
+        self.nodes: list[tuple[Any, list[GraphValue | None]]] = []
+        self.loops: list[LoopBody] = []
         self._walk(graph, ChainMap(), [])
 
-    def _add(self, name: str, op: str, inputs: Iterable[Any] = (), proto: Any = None) -> Value:
-        self.all.append(Value(name, len(self.all), op, list(inputs), proto))
+    def _add(self, name: str, op: str, inputs: Iterable[Any] = (), proto: Any = None) -> GraphValue:
+        self.all.append(GraphValue(name, len(self.all), op, list(inputs), proto))
         return self.all[-1]
 
-    def _walk(self, graph: Any, outer: ChainMap[str, Value], given: list[Value]) -> list[Value]:
+    def _walk(
+        self, graph: Any, outer: ChainMap[str, GraphValue], given: list[GraphValue]
+    ) -> list[GraphValue]:
         """Adds a graph whose first inputs are `given`, and returns its outputs."""
         shapes = {v.name: v.type.tensor_type.shape.dim for v in (*graph.input, *graph.value_info)}
         scope = outer.new_child()  # A subgraph sees the names of the graphs around it.
 
-        def define(value: Value) -> None:
+        def define(value: GraphValue) -> None:
             if shape := shapes.get(value.name):
                 value.declared_width = shape[-1].dim_value
             scope[value.name] = value
 
-        def find(name: str) -> Value:
+        def find(name: str) -> GraphValue:
             return scope.get(name) or self._add(name, INPUT)
 
         for declared, value in itertools.zip_longest(graph.input, given):
@@ -96,7 +98,9 @@ class Values:
                 define(value)
         return [find(output.name) for output in graph.output]
 
-    def _results(self, node: Any, inputs: list[Any], scope: ChainMap[str, Value]) -> list[Value]:
+    def _results(
+        self, node: Any, inputs: list[Any], scope: ChainMap[str, GraphValue]
+    ) -> list[GraphValue]:
         op, graphs = operator(node), subgraphs(node)
         if op in ("Loop", "Scan") and len(graphs) == 1:
             choices = self._loop(node, graphs[0], inputs, scope)
@@ -110,7 +114,7 @@ class Values:
         return [self._add(name, EITHER, next(padded)) for name in node.output]
 
     def _loop(
-        self, node: Any, body: Any, inputs: list[Any], scope: ChainMap[str, Value]
+        self, node: Any, body: Any, inputs: list[Any], scope: ChainMap[str, GraphValue]
     ) -> list[list[Any]]:
         """Adds a loop's body, and returns what each of the node's outputs may be."""
         start, is_loop = len(self.all), node.op_type == "Loop"
@@ -127,7 +131,7 @@ class Values:
             states = given[: len(given) - scanned]
         for state, updated in zip(states, outputs, strict=False):
             state.inputs.append(updated)
-        self.loops.append(Loop(node, states, self.all[start:]))
+        self.loops.append(LoopBody(node, states, self.all[start:]))
         return [[value] for value in (*states, *outputs[len(states) :])]
 
 
@@ -140,7 +144,9 @@ def subgraphs(node: Any) -> list[Any]:
     return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
 
 
-def ancestors(value: Value, parents: Callable[[Value], Iterable[Value | None]]) -> list[Value]:
+def ancestors(
+    value: GraphValue, parents: Callable[[GraphValue], Iterable[GraphValue | None]]
+) -> list[GraphValue]:
     """`value` and all that `parents` leads to from it, in graph order.
 
     This does not recurse, because graphs are deeper than Python's stack.

@@ -16,13 +16,13 @@ from jaxrnn.engines.cpu.values import INT64, POINTER, VOID
 from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.layers import Layer
 from jaxrnn.native import header, lowering, systems
-from jaxrnn.native.lowering import Lowered, Weights
+from jaxrnn.native.lowering import Lowered, WeightDtype
 
 
 def export(
     layer: Layer,
     path: str | os.PathLike[str],
-    weights: Weights = "float32",
+    weights: WeightDtype = "float32",
     target: str | None = None,
 ) -> tuple[Path, Path]:
     """Writes a layer as a C header and an object file, which need no library but libc and libm.
@@ -45,7 +45,7 @@ def export(
         The paths of the header and of the object.
     """
     layer, stem = lowering.as_one_way_layer(layer), _as_stem(path)
-    checks.one_of(Weights, "weights", weights)
+    checks.one_of(WeightDtype, "weights", weights)
     try:
         lowered = lowering.lower(layer, weights, systems.named(target, weights))
     except Unsupported as reason:

@@ -26,7 +26,7 @@ from jaxrnn.plain import plain, restored
 from jaxrnn.resets import Flags
 from jaxrnn.running import Call
 
-Weights = Literal["float32", "int8"]
+WeightDtype = Literal["float32", "int8"]
 
 # As `step` would do inside a step function, but for its `jit`, which hides the user's lines.
 _ONE_STEP = Call(Settings("auto", time_major=True, inline=True), drop_states=False)
@@ -71,7 +71,7 @@ def as_one_way_layer(layer: Layer) -> Layer:
     return layer
 
 
-def lower(layer: Layer, weights: Weights, target: Target) -> Lowered:
+def lower(layer: Layer, weights: WeightDtype, target: Target) -> Lowered:
     """Takes a layer from `as_one_way_layer`. Raises `Unsupported` if the kernel cannot run it."""
     _check_concrete(layer)
     if weights == "int8":

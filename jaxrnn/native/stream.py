@@ -19,7 +19,7 @@ from jaxrnn.graphs.vocabulary import Unsupported
 from jaxrnn.layers import Layer
 from jaxrnn.native import lowering, systems
 from jaxrnn.native.frames import Frames
-from jaxrnn.native.lowering import Weights
+from jaxrnn.native.lowering import WeightDtype
 from jaxrnn.plain import plain, restored
 
 
@@ -44,9 +44,9 @@ class Stream:
         ([2.0], [[5.0], [9.0]])
     """
 
-    def __init__(self, layer: Layer, weights: Weights = "float32") -> None:
+    def __init__(self, layer: Layer, weights: WeightDtype = "float32") -> None:
         self._layer = lowering.as_one_way_layer(layer)
-        checks.one_of(Weights, "weights", weights)
+        checks.one_of(WeightDtype, "weights", weights)
         try:
             self._lowered = lowered = lowering.lower(self._layer, weights, systems.here(weights))
             self._run = _load(lowered.kernel, lowered.sequences)

@@ -39,6 +39,7 @@ def test_eight_threads_on_four_devices_get_the_same_bits(spins, patch, split):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this needs Linux")
+@pytest.mark.slow
 def test_one_core_gives_the_same_bits_and_exit_does_not_wait_for_the_caller():
     pin = "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"
     program = PROGRAM.format(members=4, time=2000)
@@ -51,6 +52,7 @@ def test_one_core_gives_the_same_bits_and_exit_does_not_wait_for_the_caller():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="`ru_maxrss` has other units elsewhere")
+@pytest.mark.slow
 def test_memory_is_flat_over_100_000_calls():
     program = PROGRAM.format(members=1, time=2)
     program += """

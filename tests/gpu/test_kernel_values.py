@@ -102,6 +102,7 @@ def test_the_kernel_matches_the_oracle_and_the_scan(form, hidden, dtype, sizes, 
     assert_close(got, run(case, xla, xla, dtype, **options), TOLERANCES[dtype] / 2)
 
 
+@pytest.mark.slow
 def test_the_largest_clusters():
     """The interpreter needs a thread of XLA's for each block, and so a process with 8 of those."""
     program = """if True:
