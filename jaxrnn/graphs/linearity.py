@@ -18,7 +18,7 @@ _LINEAR = {
     "select_n": slice(1, None),
 }
 # Small sums are taken before these too. Not before a join: a product has mostly stored it already.
-_BEFORE_THESE = {*MOVES, "convert_element_type", "reduce_sum"} - {"concatenate", "stack"}
+_BEFORE_THESE = {*MOVES, "convert_element_type"} - {"concatenate", "stack"}
 
 
 def without(results: Sequence[Node], zeros: Collection[Node]) -> tuple[Node, ...]:
@@ -48,6 +48,7 @@ def with_early_sums(program: Program) -> Program:
 
     passes: set[Node] = set()  # A sum can be taken before these.
     large: set[Node] = set()
+    reduced: set[Node] = set()  # Such as a scalar's gradient, which one token need not add up.
     for one in (one for one in rates if one not in given):
         varying = [operand for operand in one.operands if varies(operand)]
         if is_outer(one, len(varying)) or is_scatter(one):
@@ -55,7 +56,9 @@ def with_early_sums(program: Program) -> Program:
         elif varying and all(map(is_floating, [one, *varying])) and _is_linear(one, varying):
             if not large.isdisjoint(varying):
                 large.add(one)
-            if one in large or one.op in _BEFORE_THESE:
+            if one.op == "reduce_sum" or any(o in reduced and one.size == o.size for o in varying):
+                reduced.add(one)
+            if one in large or one in reduced or one.op in _BEFORE_THESE:
                 passes.add(one)
 
     sums, pending, seen = [], list(reversed(program.sums)), set()
