@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +12,6 @@ PAUSE = 0.1  # Seconds. A library's idle threads spin for a while, and would slo
 TURN = 0.1  # Seconds for which a library runs in each round.
 
 Call = Callable[[], Any]
-Size = TypeVar("Size")
 
 
 class Run(NamedTuple):
@@ -21,7 +20,7 @@ class Run(NamedTuple):
     rounds: int
     smoke: bool
 
-    def some(self, sizes: Sequence[Size]) -> Sequence[Size]:
+    def some[Size](self, sizes: Sequence[Size]) -> Sequence[Size]:
         """All of the sizes or, only to show that the code runs, the first."""
         return sizes[:1] if self.smoke else sizes
 

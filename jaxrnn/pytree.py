@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -52,16 +52,13 @@ class Pytree:
             vars(self)[name] = value.resolve() if isinstance(value, FunctionName) else value
 
 
-SomePytree = TypeVar("SomePytree", bound=Pytree)
-
-
 def field_names(node: Any, *, static: bool) -> list[str]:
     """The names of a pytree's options, or those of its children."""
     fields = dataclasses.fields(node)
     return [field.name for field in fields if field.metadata.get("static", False) == static]
 
 
-def with_fields(node: SomePytree, /, **fields: Any) -> SomePytree:
+def with_fields[SomePytree: Pytree](node: SomePytree, /, **fields: Any) -> SomePytree:
     """Like `dataclasses.replace`, but without validation."""
     changed = object.__new__(type(node))
     vars(changed).update(vars(node), **fields)

@@ -7,8 +7,6 @@ import jax
 # Much of the suite's time goes to compiling tiny programs, so XLA need not polish their machine
 # code. The kernel's own compiler is not affected. Set XLA_FLAGS, even to nothing, for XLA's usual.
 QUICK_COMPILES = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-if jax.__version_info__ < (0, 11):
-    QUICK_COMPILES.append("--xla_cpu_use_fusion_emitters=false")
 os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
 gc.set_threshold(100_000, 20, 100)  # Tracing makes many objects that live on in JAX's caches.
 

@@ -254,10 +254,7 @@ def test_a_random_program(seed):
     # With the gradient at the end, a program takes two derivatives at most.
     names = [name for name, argument in arguments.items() if inexact_leaves(argument)]
     transforms = [pick([vmap, vmap, loop, jit, checkpoint, cond]) for _ in range(pick([1, 1, 2]))]
-    second = pick([[], [], [grad], [jvp]])
-    transforms += (
-        [] if cell == "spiking" else second
-    )  # `lax.scan` is no yardstick there: see below.
+    transforms += pick([[], [], [grad], [jvp]])
     chain = [(transforms[index], some_of(names)) for index in rng.permutation(len(transforms))]
     wanted = some_of(names)
     print(cell, options, f"results {used}", [(t.__name__, n) for t, n in chain], wanted, sep="\n")
@@ -278,7 +275,6 @@ def test_a_random_program(seed):
 
 
 def test_a_second_derivative_keeps_a_surrogate_as_a_python_loop_does():
-    """`lax.scan`, and so "autodiff", forgets a `custom_jvp` after the first derivative."""
     function = FUNCTIONS["spiking"](jax.random.key(0), 8)
     inputs = function.draw_inputs(np.random.default_rng(0), (3,))
 

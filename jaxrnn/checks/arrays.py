@@ -91,8 +91,8 @@ def as_int32(integers: Numbers) -> Numbers:
     if (known := readable(integers)) is not None:
         integers = known  # Under `jit`, an operation of JAX's would make it unreadable.
     ours, theirs = np.iinfo(np.int32), np.iinfo(integers.dtype)
-    limits = np.array([max(ours.min, theirs.min), min(ours.max, theirs.max)], integers.dtype)
-    return integers.clip(*limits).astype(np.int32)
+    low, high = np.array([max(ours.min, theirs.min), min(ours.max, theirs.max)], integers.dtype)
+    return integers.clip(low, high).astype(np.int32)
 
 
 def readable(array: Numbers) -> np.ndarray | None:

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,9 +27,6 @@ _TRANSLATIONS = {
     "num_layers": "Use `jaxrnn.Stack`, or a sequence module such as `jaxrnn.nnx.GRU`.",
     "proj_size": "An LSTM has `proj_features`.",
 }
-
-P = ParamSpec("P")
-Result = TypeVar("Result")
 
 
 def positive_int(name: str, value: Any) -> int:
@@ -83,7 +80,7 @@ def boolean(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def switches(function: Callable[P, Result]) -> Callable[P, Result]:
+def switches[**P, Result](function: Callable[P, Result]) -> Callable[P, Result]:
     """Passes each keyword whose default is True or False through `boolean`."""
     names = {
         name for name, default in (function.__kwdefaults__ or {}).items() if type(default) is bool

@@ -4,8 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
-
 from jaxrnn.engines import parallel, xla
 from jaxrnn.engines.choices import ASKED_FOR
 from jaxrnn.engines.common import Implementation, Loop, Operands, Results
@@ -49,8 +47,6 @@ def _kernel(platform: str) -> Callable[..., Results]:
         return cpu.run
     if platform != "cuda":
         raise Unsupported("there are kernels only for CPUs and NVIDIA GPUs")
-    if jax.__version_info__ < (0, 11, 2):
-        raise Unsupported(f"the GPU kernel needs JAX 0.11.2 or later, not {jax.__version__}")
     from jaxrnn.engines import gpu
 
     return gpu.run

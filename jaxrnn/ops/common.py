@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +15,8 @@ from jaxrnn.cells import Cell
 from jaxrnn.engines import sharding
 from jaxrnn.pytree import with_fields
 
-SomeCell = TypeVar("SomeCell", bound=Cell)
 
-
-def math_of(kind: type[SomeCell], **options: Any) -> SomeCell:
+def math_of[SomeCell: Cell](kind: type[SomeCell], **options: Any) -> SomeCell:
     """A cell without weights, for its `forward` and `backward`. Ours take whole batches too."""
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}  # pyright: ignore[reportArgumentType]
     return with_fields(object.__new__(kind), **defaults | {"w_x": None, "w_h": None} | options)

@@ -8,6 +8,7 @@ import types
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.sharding import AxisType
 
 import jaxrnn
@@ -15,8 +16,6 @@ from jaxrnn import ElmanCell, GRUCell, LSTMCell
 from tests.gpu import h100
 from tests.programs import python
 
-HAS_KERNEL = jax.__version_info__ >= (0, 11, 2)
-needs_kernel = pytest.mark.skipif(not HAS_KERNEL, reason="the GPU kernel needs JAX 0.11.2")
 KERNEL = "mosaic_gpu"
 
 
@@ -54,13 +53,6 @@ def test_the_default_on_a_gpu_is_the_scan():
     assert "custom_call" not in lowered(training("auto"), *problem())
 
 
-@pytest.mark.skipif(HAS_KERNEL, reason="this JAX can run the GPU kernel")
-def test_an_older_jax_says_why_it_has_no_kernel():
-    with refused(f"needs JAX 0.11.2 or later, not {jax.__version__}"):
-        lowered(training(), *problem())
-
-
-@needs_kernel
 @pytest.mark.parametrize(
     ("words", "options"),
     [
@@ -76,7 +68,6 @@ def test_a_cell_that_the_kernel_cannot_run_is_refused(words, options):
         lowered(training(), *problem(**options))
 
 
-@needs_kernel
 def test_a_call_that_the_kernel_cannot_run_is_refused(monkeypatch):
     with refused("precision highest for float32"), jax.default_matmul_precision("highest"):
         lowered(training(), *problem(dtype=jnp.float32))
@@ -94,7 +85,6 @@ def test_a_call_that_the_kernel_cannot_run_is_refused(monkeypatch):
         lowered(training(), *problem())
 
 
-@needs_kernel
 @pytest.mark.parametrize("mapped", ["rows", "cells"])
 def test_both_passes_are_kernels_under_vmap(mapped):
     axes = (None, 0, 0) if mapped == "rows" else (0, None, None)
@@ -108,7 +98,6 @@ def test_both_passes_are_kernels_under_vmap(mapped):
         assert lowered(jax.vmap(training(), axes), *args).count(f"@{KERNEL}") == 2
 
 
-@needs_kernel
 def test_a_loss_on_the_carry_alone_is_trained_in_pieces_by_kernels():
     def loss(cell, inputs, mask):
         options = {"checkpoint_every": 3, "implementation": "kernel"}
@@ -117,11 +106,8 @@ def test_a_loss_on_the_carry_alone_is_trained_in_pieces_by_kernels():
     assert lowered(jax.grad(loss), *problem(ElmanCell)).count(f"@{KERNEL}") == 3
 
 
-@needs_kernel
 @pytest.mark.parametrize("kind", [LSTMCell, GRUCell])
 def test_every_hidden_size_is_launched_within_the_limits_of_hopper(kind, monkeypatch):
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
     launches = []
 
     def record(_, *, out_type, **launch):
@@ -143,7 +129,6 @@ def test_every_hidden_size_is_launched_within_the_limits_of_hopper(kind, monkeyp
         assert launch["num_threads"] * 128 * 256 <= 64 << 10  # All the registers of a thread.
 
 
-@needs_kernel
 def test_the_kernel_needs_no_llvmlite():
     program = """if True:
         import sys
@@ -161,7 +146,6 @@ def every_operation(a):
     return jnp.where(truths, smooth, bounded) + jnp.maximum(a, 0) + jnp.minimum(a, 1) * (a >= 4)
 
 
-@needs_kernel
 @h100.needs_compiler
 @pytest.mark.parametrize(
     "options",
@@ -195,7 +179,6 @@ def test_both_passes_compile_for_an_h100_without_spills(options, monkeypatch, ca
     assert len(re.findall("(?:R+S+FAWF|(?<![RS])S+FAW)M", order)) == order.count("M") >= 2
 
 
-@needs_kernel
 @h100.needs_compiler
 @pytest.mark.parametrize("way", ["explicit", "shard_map", "auto"])
 def test_two_gpus_gather_nothing(way):

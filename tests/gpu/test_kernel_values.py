@@ -9,17 +9,13 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.engines import passes, xla
+from jaxrnn.engines import gpu, passes, xla
+from jaxrnn.engines.gpu import launch
 from jaxrnn.graphs import evaluation, tracing
 from tests.cases import Case, assert_close, assert_same_bits
+from tests.gpu.interpreter import interpreting
 from tests.programs import python
 from tests.test_own_cells import every_kind, every_kind_step
-
-pytest.importorskip("jax", minversion="0.11.2", reason="the GPU kernel needs JAX 0.11.2")
-
-from jaxrnn.engines import gpu
-from jaxrnn.engines.gpu import launch
-from tests.gpu.interpreter import interpreting
 
 # Rows that are not live take their infinities through the products.
 pytestmark = pytest.mark.filterwarnings("ignore:invalid value encountered in matmul")

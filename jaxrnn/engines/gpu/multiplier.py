@@ -49,7 +49,7 @@ def scratch(plan: Geometry, product: Node) -> Scratch:
 
 def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
     line = 128 // jnp.dtype(dtype).itemsize  # The tensor cores read 8 lines of 128 bytes.
-    transforms = plgpu.TilingTransform((8, line)), plgpu.SwizzleTransform(128)
+    transforms = plgpu.TilingTransform((8, line)), plgpu.SwizzleTransform(128)  # pyright: ignore[reportAbstractUsage]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -30,8 +30,7 @@ def for_memory(tile: Array) -> Array:
 
 def load(ref: Any, layout: Any = _FOR_MEMORY) -> Array:
     """Nothing waits for the values until `for_math`."""
-    # The types are checked against JAX 0.10, where this function took an index too.
-    return plgpu.load(ref, layout=layout, optimized=False)  # pyright: ignore[reportCallIssue]
+    return plgpu.load(ref, layout=layout, optimized=False)
 
 
 class Tile:
