@@ -42,45 +42,56 @@ def _abs(x: Vector) -> Vector:
 _EXP = _fit(Polynomial([1 / math.factorial(k + 2) for k in range(12)]), 4, -_LN2 / 2, _LN2 / 2)
 
 
-def _split_exp(x: Vector, *, shift: int = 0) -> tuple[Vector, Vector]:
-    """Returns `2ⁿ⁺ˢʰⁱᶠᵗ` and `q` such that `eˣ = 2ⁿ (1 + q)`, for n + shift in [−127, 128].
+def _reduced(x: Vector, *, shift: int = 0, sign: int = 1) -> tuple[Vector, Vector]:
+    """Returns `2ⁿ⁺ˢʰⁱᶠᵗ` and `r` such that `x = ±n ln 2 + r`, for n + shift in [−127, 128].
 
     At the two ends of that range the power is exactly 0 and infinity.
     """
     # Adding 1.5 × 2²³ rounds to an integer, and leaves it in the low bits of the mantissa. From
     # there, with the bias added too, one shift makes it an exponent.
     rounder = 1.5 * 2**_MANTISSA_BITS + _EXPONENT_BIAS + shift
-    rounded = x * (1 / _LN2) + rounder
+    rounded = x * (sign / _LN2) + rounder
     n = rounded - rounder
-    r = x - n * _LN2_HIGH - n * (_LN2 - _LN2_HIGH)
+    r = x - n * (sign * _LN2_HIGH) - n * (sign * (_LN2 - _LN2_HIGH))
+    return rounded.on_bits("shl", _MANTISSA_BITS), r
+
+
+def _split_exp(x: Vector) -> tuple[Vector, Vector]:
+    """Returns `2ⁿ⁻¹` and `q` such that `eˣ = 2ⁿ (1 + q)`. 2¹²⁸ overflows before eˣ does."""
+    half_power, r = _reduced(x, shift=-1)
     # A step waits for this, so the terms are joined in a tree (Estrin's scheme), not in a chain.
     square, (a, b, c, d, e) = r * r, _EXP
     high = square * e + (r * d + c)
-    q = square * (square * high + (r * b + a)) + r
-    return rounded.on_bits("shl", _MANTISSA_BITS), q
+    return half_power, square * (square * high + (r * b + a)) + r
 
 
 def exp(x: Vector) -> Vector:
-    half_power, q = _split_exp(_clamp(x, -87.5, 89), shift=-1)  # 2¹²⁸ overflows before eˣ does.
+    half_power, q = _split_exp(_clamp(x, -87.5, 89))
     return half_power * (2 * q + 2)
 
 
 def expm1(x: Vector) -> Vector:
-    half_power, q = _split_exp(_clamp(x, -20, 89), shift=-1)
+    half_power, q = _split_exp(_clamp(x, -20, 89))
     return half_power * (2 * q) + (half_power - 0.5) + (half_power - 0.5)
+
+
+# σ and tanh divide anyway, so they take eʳ as (c + r) / (c − r). Here c = r coth(r / 2), which is
+# even and needs few terms.
+_COTH = [2, *_fit(Polynomial([1 / 6, -1 / 360, 1 / 15120]), 1, 0, (_LN2 / 2) ** 2)]
 
 
 def logistic(x: Vector) -> Vector:
     """1 / (1 + e⁻ˣ). The form with tanh is faster, but is exactly 0 from x = −16 on."""
-    power, q = _split_exp(_clamp(-x, -88, 89))
-    return 1 / (power * (q + 1) + 1)
+    power, r = _reduced(_clamp(x, -89, 88), sign=-1)
+    c = _polynomial(r * r, _COTH)
+    return (c + r) / (power * (c - r) + (c + r))
 
 
 def tanh(x: Vector) -> Vector:
-    """m / (m + 2) with m = e²ˣ − 1, which keeps its precision near 0."""
-    power, q = _split_exp(_clamp(x + x, -20, 20))
-    m = power * q + (power - 1)
-    return m / (m + 2)
+    """(e²ˣ − 1) / (e²ˣ + 1), arranged to keep its precision near 0 and never to pass 1."""
+    half_power, r = _reduced(((size := _abs(x + x)) > 20).select(20, size), shift=-1)
+    c, growth = _polynomial(r * r, _COTH), half_power - 0.5
+    return ((growth * (c + r) + r) / (growth * (c + r) + c)).intrinsic("copysign", x)
 
 
 # Logarithms
