@@ -1,8 +1,11 @@
 import gc
+import itertools
 import os
+import random
 
 import hypothesis
 import jax
+import pytest
 
 # Much of the suite's time goes to compiling tiny programs, so XLA need not polish their machine
 # code. The kernel's own compiler is not affected. Set XLA_FLAGS, even to nothing, for XLA's usual.
@@ -18,3 +21,14 @@ jax.config.update("jax_num_cpu_devices", 4)
 hypothesis.settings.register_profile("quick", max_examples=12)
 hypothesis.settings.register_profile("thorough", max_examples=1000)
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+def pytest_collection_modifyitems(items):
+    """Marks as slow all but a fixed sample of the cases of each test that asks for that."""
+    for name, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        cases = list(cases)
+        if sample := cases[0].get_closest_marker("sample"):
+            random.Random(name).shuffle(cases)
+            for case in cases[sample.args[0] :]:
+                case.add_marker("slow")

@@ -13,12 +13,14 @@ from tests.cases import IMPLEMENTATIONS, Case, assert_close, assert_refused
 from tests.modules.frameworks import each_framework
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_every_engine_matches_the_oracle(implementation):
     case = Case(("stack", ("bidirectional", "lstm", "gru"), "elman"), batch=(2, 3), hidden=4)
     assert_close(case.run(implementation=implementation, checkpoint_every=3), case.expected())
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("time", "every", "flags", "options"),
     [

@@ -13,6 +13,7 @@ def dtypes(tree):
     return {leaf.dtype for leaf in jax.tree.leaves(tree)}
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("form", CELLS)
 def test_float64_pins_the_hand_derived_backward(form):
     case = Case(form)
@@ -31,6 +32,7 @@ def test_float32_stays_float32_under_x64():
     assert_close(got, expected)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", ["auto", "autodiff"])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_16_bit_inputs_keep_a_float32_carry(dtype, implementation):

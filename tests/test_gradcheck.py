@@ -19,6 +19,7 @@ def failure(layer, **options):
     return {row[0]: (float(row[-3]), float(row[-2]), row[-1]) for row in rows}
 
 
+@pytest.mark.slow
 def test_a_report_has_a_row_per_weight_input_and_carry():
     case = Case(
         ("bidirectional", "lstm", "elman"), hidden=3, biases=(), cell_options={"zoneout": 0.2}
@@ -35,6 +36,7 @@ def test_a_report_has_a_row_per_weight_input_and_carry():
     assert all(0 < row.against_differences < 1e-6 for row in report.rows)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", ["xla", "kernel"])
 def test_a_planted_wrong_backward_is_caught(implementation):
     class Singa(jaxrnn.GRUCell):

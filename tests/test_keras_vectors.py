@@ -20,6 +20,7 @@ def cell_and_carry(file, kernel, recurrent_kernel, bias, h, c=None):
     return jaxrnn.GRUCell(*weights, reset_after=bool(file["reset_after"])), h
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("implementation", ["xla", "kernel"])
 @vectors.each_file("keras", "*")
 def test_a_masked_layer(name, implementation):

@@ -6,6 +6,7 @@ import jaxrnn
 from tests.cases import IMPLEMENTATIONS, Case, assert_close, assert_same_bits
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
     ("form", "reverse"),
@@ -57,6 +58,7 @@ def test_dropout_depends_on_the_key_alone():
     assert_same_bits(jaxrnn.scan(stack, inputs, deterministic=True)[1], inputs)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     "options", [{}, {"reverse": True, "time_major": True, "drop_states": True}]
 )

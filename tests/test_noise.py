@@ -57,6 +57,7 @@ def test_two_directions_have_their_own_masks():
     assert np.mean((first == 0) == (second == 0)) == pytest.approx(0.5, abs=0.1)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("option", ["zoneout", "recurrent_dropout"])
 def test_a_module_draws_cell_noise_from_its_stream(option):
     module, inputs = jaxrnn.nnx.GRU(2, 5, rngs=nnx.Rngs(0), **{option: 0.5}), np.ones((3, 4, 2))

@@ -84,21 +84,24 @@ EVERY_THREE = [
 NAMED = ["+".join(chosen) for chosen in EVERY_THREE if chosen]
 
 
-@pytest.mark.parametrize("chosen", matrix(NAMED, quick=NAMED[::4]))
+@pytest.mark.parametrize("chosen", matrix(NAMED, quick=NAMED[-1:]))
 def test_lstm_options_in_every_three_way_combination(chosen):
     check_combination("lstm", chosen.split("+"))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("form", ["gru", "gru_before", "elman"])
 def test_all_options_of_the_other_cells(form):
     check_combination(form, OPTIONS[:4])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("form", "chosen"), [("lstm", OPTIONS), ("gru_before", OPTIONS[:3])])
 def test_a_deterministic_call_drops_nothing_and_mixes_old_with_new(form, chosen):
     check_combination(form, chosen, deterministic=True)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_noise_does_not_depend_on_the_layout(implementation):
     case, options, for_oracle = combination("lstm", OPTIONS)
@@ -132,6 +135,7 @@ ACTIVATIONS = {
 }
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_on_the_kernel(name):
     function, reference = ACTIVATIONS[name]
@@ -139,6 +143,7 @@ def test_an_activation_on_the_kernel(name):
     assert_close(case.run(implementation="kernel"), case.expected(act=reference))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", ["kernel", "xla"])
 def test_a_surrogate_gradient_is_honoured(implementation):
     spike = jax.custom_vjp(lambda a: (a > 0).astype(a.dtype))

@@ -92,6 +92,7 @@ def layer_norm_step(_, w, carry, x, keep):
     return c, sigmoid(o) * anp.tanh(norm(c, 4))
 
 
+@pytest.mark.sample(1)
 @each_implementation
 def test_exponential_gating(implementation):
     case = Case(("reversed", ExponentialLSTM))
@@ -100,6 +101,7 @@ def test_exponential_gating(implementation):
     assert_close(case.run(implementation=implementation), case.expected(step=exponential_step))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", ["auto", "autodiff"])
 def test_layer_norm(implementation):
     shapes = {"gain": (5, 19), "shift": (5, 19)}
@@ -147,6 +149,7 @@ def every_kind(hidden, **options):
     return Case(EveryKindOfWeight, hidden=hidden, cell_options={"extra_shapes": shapes, **options})
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("implementation", "hidden"), [("autodiff", 5), ("xla", 5), ("kernel", 1), ("kernel", 35)]
 )
@@ -155,6 +158,7 @@ def test_every_kind_of_weight(implementation, hidden):
     assert_close(case.run(implementation=implementation), case.expected(step=every_kind_step))
 
 
+@pytest.mark.slow
 def test_an_own_cell_gets_dropout_and_zoneout():
     case = every_kind(5, recurrent_dropout=0.3, zoneout=0.3)
     got = case.run(key=KEY, implementation="kernel")

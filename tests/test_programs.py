@@ -27,6 +27,7 @@ def test_the_speaker_example_learns_on_the_kernel(tmp_path):
     assert any("jaxrnn_backward_" in path.read_text() for path in dumps.glob("*train_step*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "count", "least"),
     [
@@ -53,6 +54,7 @@ def test_both_own_cells_learn():
     assert [float(error) < 0.05 for error in re.findall(r"(\S+) at last", printed)] == [True] * 2
 
 
+@pytest.mark.slow
 def test_the_character_model_learns_a_file_and_samples_it_in_one_kernel_call(tmp_path):
     text, dumps = tmp_path / "text", tmp_path / "programs"
     text.write_text("six naïve zebras jump, " * 20, encoding="utf-8")
@@ -138,6 +140,7 @@ def run_page(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.sample(3)
 @pytest.mark.parametrize("page", sorted({*PAGES} - {TUTORIAL}), ids=lambda page: page.name)
 def test_a_page_of_snippets_runs(page, run_page, capsys):
     run_page(page)
@@ -178,6 +181,7 @@ for hidden in map(int, sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 def test_a_cached_executable_finds_its_own_kernel(tmp_path):
     python("-c", CACHED_PROGRAM, 3, 20, JAX_COMPILATION_CACHE_DIR=str(tmp_path))
     again = python("-c", CACHED_PROGRAM, 20, 3, JAX_COMPILATION_CACHE_DIR=str(tmp_path))

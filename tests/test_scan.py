@@ -14,6 +14,7 @@ from tests.cases import CELLS, IMPLEMENTATIONS, Case, assert_close, assert_same_
 each_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 
 
+@pytest.mark.sample(9)
 @each_implementation
 @pytest.mark.parametrize(("hidden", "reverse"), [(1, False), (19, True), (100, False)])
 @pytest.mark.parametrize("form", CELLS)
@@ -21,6 +22,7 @@ def test_every_cell_matches_the_oracle(form, hidden, reverse, implementation):
     Case(form, hidden=hidden).check(implementation, reverse=reverse)
 
 
+@pytest.mark.sample(4)
 @each_implementation
 @pytest.mark.parametrize(
     ("flags", "options"),
@@ -38,18 +40,21 @@ def test_each_way_of_masking(flags, options, implementation):
     Case("lstm", flags=flags).check(implementation, **options)
 
 
+@pytest.mark.sample(2)
 @each_implementation
 @pytest.mark.parametrize(("batch", "time_major"), [((), False), ((2, 3), False), ((3, 1, 2), True)])
 def test_any_batch_axes(batch, time_major, implementation):
     Case("gru", batch=batch).check(implementation, time_major=time_major)
 
 
+@pytest.mark.sample(2)
 @each_implementation
 @pytest.mark.parametrize("biases", [(), ("b_h",)])
 def test_missing_biases(biases, implementation):
     Case("gru_before", biases=biases).check(implementation)
 
 
+@pytest.mark.sample(2)
 @each_implementation
 @pytest.mark.parametrize("form", ["lstm", "gru_before"])
 def test_other_activations(form, implementation):
@@ -61,6 +66,7 @@ def test_other_activations(form, implementation):
     assert_close(case.run(implementation=implementation), expected)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("function", "reference"),
     [
@@ -90,6 +96,7 @@ def test_an_activation_may_close_over_a_learned_value():
     assert_close(jax.grad(loss)(scale) @ np.arange(19), slope)
 
 
+@pytest.mark.sample(1)
 @each_implementation
 def test_a_loss_on_the_final_carry_alone(implementation):
     case = Case(("bidirectional", "lstm", "gru"), batch=(2, 3))
@@ -138,6 +145,7 @@ def test_nan_in_a_live_input_stays_in_its_row_and_episode(implementation):
     assert_same_bits(case.scan(reset=reset, implementation=implementation)[1], clean)
 
 
+@pytest.mark.sample(1)
 @each_implementation
 def test_a_scan_in_pieces_equals_one_scan(implementation):
     case = Case(("stack", "lstm", "gru"), flags=("mask", "reset"))

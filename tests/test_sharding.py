@@ -31,6 +31,7 @@ def placed(mesh, *specs):
     return [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip(ARGS, specs, strict=True)]
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("axis_type", "implementation"),
     [(AxisType.Auto, "auto"), (AxisType.Explicit, "kernel"), (AxisType.Explicit, "xla")],
@@ -45,6 +46,7 @@ def test_jit_on_a_mesh(axis_type, implementation, expected):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_weights_sharded_over_a_model_axis(axis_type, expected):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)
@@ -58,6 +60,7 @@ def test_weights_sharded_over_a_model_axis(axis_type, expected):
     assert_close(got, expected)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", ["kernel", "xla", "autodiff"])
 def test_shard_map(implementation, expected):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))
@@ -74,6 +77,7 @@ def test_shard_map(implementation, expected):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", ["kernel", "xla"])
 def test_a_loss_on_the_final_carry_alone(implementation):
     def loss(layer, inputs, lengths):
@@ -114,6 +118,7 @@ def test_inputs_from_the_host_meet_a_sharded_operand(on_mesh):
         assert_close(jaxrnn.scan(inputs=CASE.inputs, **operands), expected)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_options_and_noise_on_a_mesh(axis_type):
     shapes = {"peephole": (3, 4), "w_proj": (4, 3)}

@@ -81,7 +81,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", matrix(TRANSFORMS, quick=["jvp", "grad of vmap", "ensemble"]))
+@pytest.mark.parametrize("name", matrix(TRANSFORMS, quick=["grad of vmap", "ensemble"]))
 def test_a_transform_matches_autodiff(name):
     got, expected = (
         jax.jit(lambda i=i: TRANSFORMS[name](functools.partial(loss_with, i)))()
@@ -105,6 +105,7 @@ def expected():
 train = gradients(functools.partial(loss_with, "auto"))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("wrap", [jax.checkpoint, in_cond], ids=["checkpoint", "cond"])
 def test_a_wrapper_changes_no_gradient(wrap, expected):
     assert_close(jax.jit(gradients(wrap(functools.partial(loss_with, "kernel"))))(*ARGS), expected)
@@ -116,6 +117,7 @@ def test_with_jit_disabled(expected):
         assert_close(train(*ARGS), expected)
 
 
+@pytest.mark.slow
 def test_x64(expected):
     with jax.enable_x64():
         assert_close(jax.jit(train)(*ARGS), expected)
@@ -157,6 +159,7 @@ def test_debug_nans_finds_a_nan_and_invents_none():
             case.scan(inputs=np.full_like(clean, np.nan))
 
 
+@pytest.mark.slow
 def test_an_export_for_every_platform_holds_the_scan():
     step = jax.jit(functools.partial(train, CASE.layer))
     rows, time = jax.export.symbolic_shape("rows, time")

@@ -69,6 +69,7 @@ print(warning.message)
 """
 
 
+@pytest.mark.slow
 def test_a_version_that_xla_refuses_gets_the_scan_and_one_warning():
     """To every jaxlib, version 0.0 is what ours will be to one that has dropped it."""
     assert "API version (0.0)" in python("-c", REFUSED_PROGRAM).stdout

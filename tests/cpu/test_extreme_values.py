@@ -23,6 +23,7 @@ def runner(case):
     return lambda *operands: jax.device_get(run(*operands))
 
 
+@pytest.mark.sample(1)
 @each_form
 def test_one_bad_value_anywhere_spreads_as_on_the_scan(form):
     case = Case(form, flags=())
@@ -41,6 +42,7 @@ def test_one_bad_value_anywhere_spreads_as_on_the_scan(form):
                 assert_close(got[finite], expected[finite])
 
 
+@pytest.mark.sample(2)
 @each_form
 @pytest.mark.parametrize("scale", [1e4, 1e30])
 def test_saturated_gates(form, scale):
@@ -50,6 +52,7 @@ def test_saturated_gates(form, scale):
     assert_close(*runner(case)(primals, (case.d_carry, case.d_outputs)))
 
 
+@pytest.mark.sample(1)
 @each_form
 def test_a_vanishing_gradient_is_flushed_to_zero(form, split):
     split(tasks=3)  # On the pool's threads too.

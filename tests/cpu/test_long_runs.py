@@ -25,6 +25,7 @@ train = jax.jit(jax.grad(lambda cell, x: jaxrnn.scan(cell, x, implementation="ke
 """
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("spins", [0, job.SPINS], ids=["future", "spin"])
 def test_eight_threads_on_four_devices_get_the_same_bits(spins, patch, split):
     split(tasks=3, members=2)
@@ -67,6 +68,7 @@ for calls in 2_000, 50_000:  # Each calls two kernels.
     )  # KiB. The record of a call, if it leaked, would be ten times that.
 
 
+@pytest.mark.slow
 def test_100_000_steps_in_linear_memory():
     case = Case("gru", batch=(2,), time=100_000, hidden=5)
     # Sums of this many terms lose some more bits.

@@ -16,6 +16,7 @@ from tests.programs import ROOT, python
 guarded = pytest.importorskip("tests.cpu.guarded", reason="guard pages need POSIX")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["AVX512_BF16", "AVX512", "AVX2", "NEON"])
 def test_between_guard_pages_with_poisoned_results_and_a_small_stack(name):
     if not targets.runs_here(getattr(targets, name)):
@@ -31,6 +32,7 @@ def test_lookups_updates_and_folds_between_guard_pages(name):
     assert "passed" in python("-m", "tests.cpu.guarded", name, "step functions").stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["overrun", "underrun", "unwritten"])
 def test_a_planted_fault_is_caught(fault):
     name = next(name for name, value in vars(targets).items() if value is targets.host())

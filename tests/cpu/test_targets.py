@@ -24,6 +24,7 @@ MULTIPLY_ADD = {
 }
 
 
+@pytest.mark.sample(1)
 @each_target
 @pytest.mark.parametrize("form", CELLS)
 def test_the_code_runs(form, target, patch):
@@ -33,6 +34,7 @@ def test_the_code_runs(form, target, patch):
     Case(form, batch=(13,), hidden=35).check("kernel")
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("target", [AVX512_BF16, AVX2, NEON], ids=lambda t: t.name)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_16_bit_operands_are_rounded_as_on_the_scan(dtype, target, patch):
@@ -55,6 +57,7 @@ def test_16_bit_operands_are_rounded_as_on_the_scan(dtype, target, patch):
     assert_same_bits(*(jax.jit(both_passes, static_argnums=0)(i) for i in ("kernel", "xla")))
 
 
+@pytest.mark.sample(1)
 @each_target
 def test_every_tile_of_the_target_in_this_processors_instructions(target, patch):
     stand_in = targets.host()._replace(tile_panels=target.tile_panels)
@@ -66,6 +69,7 @@ def test_every_tile_of_the_target_in_this_processors_instructions(target, patch)
     case.check("kernel")
 
 
+@pytest.mark.sample(1)
 @each_target
 def test_both_passes_compile_to_vector_code(target):
     case = Case("lstm", hidden=35)

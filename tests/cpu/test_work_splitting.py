@@ -12,12 +12,14 @@ from jaxrnn.graphs.vocabulary import Unsupported
 from tests.cases import Case, assert_close, assert_same_bits
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("tasks", [1, 3, 40])
 def test_more_tasks_than_cores_or_rows(tasks, split):
     split(tasks=tasks)
     Case("gru_before", batch=(5,), time=loop.SUMMING_CHUNK_TOKENS, hidden=5).check("kernel")
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("form", ["lstm", "gru_before"])
 def test_teams_and_packing_change_no_bit(form, split):
     case = Case(form, batch=(9,), time=40, features=21, hidden=35)

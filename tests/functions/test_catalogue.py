@@ -19,25 +19,18 @@ SETTINGS = {
         {"checkpoint_every": 3},
     ),
 }
-# By default, each kind of operation runs on the kernel once, and the hardest few on the scans.
+# By default, the main kinds of operation run on the kernel once, and a few on the scan.
 QUICK = [
-    ("flax_lstm", "plain", "best"),
     ("block_gru", "padded", "best"),
-    ("gru_d", "padded", "best"),
     ("token_gru", "padded", "best"),
     ("spiking", "reversed", "best"),
-    ("adaptive_spiking", "padded", "best"),
     ("hmm", "padded", "best"),
-    ("rollout", "reversed", "best"),
     ("sampler", "padded", "best"),
     ("complex_dense", "padded", "best"),
     ("computed_matrix", "padded", "best"),
-    ("predictive_coding", "padded", "best"),
     ("linear_attention", "padded", "best"),
-    ("spectral", "padded", "best"),
     ("spherical", "padded", "best"),
     ("spherical", "padded", "xla"),
-    ("spherical", "padded", "autodiff"),
     ("branching", "padded", "best"),
 ]
 

@@ -34,6 +34,7 @@ def wrong_rows(*arguments, **options):
     return [line.split()[0] for line in str(caught.value).splitlines() if line.endswith("WRONG")]
 
 
+@pytest.mark.slow
 def test_every_floating_or_complex_leaf_gets_a_row():
     def step(params, carry, x):
         z, count, key = carry

@@ -8,7 +8,7 @@ from tests.functions.problems import Problem
 from tests.matrices import seeds
 
 
-@pytest.mark.parametrize("seed", seeds(quick=1 / 16))
+@pytest.mark.parametrize("seed", seeds(quick=1 / 48))
 def test_a_random_graph(seed):
     function, lines = draw_function(seed)
     print(*lines, sep="\n")

@@ -21,6 +21,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_the_rehearsal_fills_every_table():
     printed = python("-c", WITHOUT_EXTRAS, "--tiny").stdout
     rows = [line.strip("|").split("|") for line in re.findall(r"^\|.*", printed, re.MULTILINE)]

@@ -106,6 +106,7 @@ def test_a_loss_on_the_carry_alone_is_trained_in_pieces_by_kernels():
     assert lowered(jax.grad(loss), *problem(ElmanCell)).count(f"@{KERNEL}") == 3
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("kind", [LSTMCell, GRUCell])
 def test_every_hidden_size_is_launched_within_the_limits_of_hopper(kind, monkeypatch):
     launches = []
@@ -129,6 +130,7 @@ def test_every_hidden_size_is_launched_within_the_limits_of_hopper(kind, monkeyp
         assert launch["num_threads"] * 128 * 256 <= 64 << 10  # All the registers of a thread.
 
 
+@pytest.mark.slow
 def test_the_kernel_needs_no_llvmlite():
     program = """if True:
         import sys

@@ -81,6 +81,7 @@ def run(case, first, second, dtype="float32", *, time_major=False, **options):
     return results
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("form", "hidden", "dtype", "sizes", "options"),
     [
@@ -110,6 +111,7 @@ def test_the_largest_clusters():
     assert "RACE" not in python("-c", program, JAX_PLATFORMS="cpu", PJRT_NPROC="8").stdout
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("reverse", [False, True])
 def test_each_group_of_rows_skips_its_padding_but_no_reset_in_it(reverse):
     case = in_tf32(Case("elman", batch=(24,), time=6, hidden=3, flags=()))
@@ -124,6 +126,7 @@ def test_each_group_of_rows_skips_its_padding_but_no_reset_in_it(reverse):
     np.testing.assert_array_equal(spans, [[2, 4], [0, 0], [0, 1]])
 
 
+@pytest.mark.slow
 def test_options_and_noise_with_either_engine_in_either_pass():
     options = {"forget_bias": 1, "cell_clip": 0.8, "recurrent_dropout": 0.3, "zoneout": 0.2}
     options["extra_shapes"] = {"peephole": (3, 19)}

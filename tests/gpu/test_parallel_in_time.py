@@ -46,7 +46,7 @@ def for_a_gpu(function, *args):
 @pytest.mark.parametrize(
     ("name", "time", "reverse"),
     [
-        *matrix(CELLS, [13], [False, True], quick=[("LRU", 13, True), ("own", 13, False)]),
+        *matrix(CELLS, [13], [False, True], quick=[("own", 13, False)]),
         *matrix(["minGRU", "LRU", "RG-LRU"], [100_000], [False]),
     ],
 )

@@ -60,6 +60,7 @@ def send(api, ours, **options):
     return made if api is linen else (made, None)
 
 
+@pytest.mark.sample(2)
 @both
 @pytest.mark.parametrize(
     ("name", "options"),
@@ -80,6 +81,7 @@ def test_a_cell_comes_in_and_goes_back(api, name, options):
     assert_same(interop.from_flax(*back), ours)
 
 
+@pytest.mark.sample(1)
 @both
 def test_directions_come_in(api):
     lstm, gru, simple = (make(api, f"{name}Cell") for name in ("OptimizedLSTM", "GRU", "Simple"))

@@ -23,6 +23,7 @@ def call(bound, *args, **options):
     return jax.jit(lambda params: bound.apply(params, *args, **options))(bound.params)
 
 
+@pytest.mark.sample(1)
 @each_framework
 def test_any_layer_as_a_module_matches_the_oracle(framework):
     """The case has NaN in its padding, a row of length 0, two batch axes, and a GRU's `b_h`."""
@@ -54,6 +55,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.sample(2)
 @each_framework
 @pytest.mark.parametrize("name", OPTIONS)
 def test_every_option_reaches_the_cell(framework, name):
@@ -67,6 +69,7 @@ def test_every_option_reaches_the_cell(framework, name):
         )
 
 
+@pytest.mark.sample(1)
 @each_framework
 def test_a_stack_is_a_scan_of_its_layer_on_the_kernel(framework):
     options = {"num_layers": 2, "bidirectional": True, "dropout": 0.5, **BIASES}
@@ -80,6 +83,7 @@ def test_a_stack_is_a_scan_of_its_layer_on_the_kernel(framework):
     assert uses_kernel(bound.apply, bound.params, INPUTS)
 
 
+@pytest.mark.sample(2)
 @each_framework
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "Elman"])
 def test_a_cell_inside_flaxs_rnn_and_bidirectional(framework, name):
@@ -185,6 +189,7 @@ def test_a_bfloat16_carry_meets_float32_weights(framework):
         assert_close(call(bound, INPUTS, initial_carry=narrow), expected, 2e-2)
 
 
+@pytest.mark.sample(2)
 @each_framework
 @pytest.mark.parametrize(
     ("options", "given", "expected"),
@@ -204,6 +209,7 @@ def test_dtypes(framework, options, given, expected):
     assert jax.eval_shape(rnn.apply, rnn.params, inputs).dtype == expected
 
 
+@pytest.mark.sample(2)
 @each_framework
 @pytest.mark.parametrize("in_flaxs_rnn", [False, True], ids=["module", "cell"])
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])

@@ -37,6 +37,7 @@ def by_rows(operands, rows, others):
     return {name: rows if len(array) == BATCH else others for name, array in operands.items()}
 
 
+@pytest.mark.sample(1)
 @each_operator
 def test_float64_matches_autodiff_of_the_equations(name):
     with jax.enable_x64():
@@ -52,6 +53,7 @@ def test_it_is_one_compiled_function_with_a_custom_vjp(name):
     assert "custom_vjp_call" in str(jaxpr)
 
 
+@pytest.mark.sample(1)
 @each_operator
 def test_vmap_over_everything(name):
     members = [draw(name, seed) for seed in range(2)]
@@ -74,6 +76,7 @@ def test_vmap_over_lengths_and_timesteps():
     assert_close(rows, ops.gru_unit(**operands, seq_lengths=lengths - steps))
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("name", WITH_WEIGHTS)
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
 def test_a_sharded_batch(name, manual):

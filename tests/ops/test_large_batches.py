@@ -23,6 +23,7 @@ def problem(name, copies):
     return operator.function, many, expected
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", WITH_WEIGHTS)
 def test_a_million_rows(name):
     function, operands, expected = problem(name, 333_337)

@@ -70,6 +70,7 @@ def test_to_padded(lengths):
     assert_close(ragged.to_padded(values, offsets, fill=7), expected, 0)
 
 
+@pytest.mark.sample(1)
 @each_batch
 def test_from_padded(lengths):
     rows, lengths = padded(draw(lengths), TIME)

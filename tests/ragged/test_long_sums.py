@@ -34,6 +34,7 @@ def added(shape, index, terms):
     return totals
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("how", "expected"), [("sum", 1.6 * MILLION), ("mean", 0.1)])
 def test_pooling_sixteen_million_frames(how, expected):
     values = tenths(16 * MILLION)
@@ -59,6 +60,7 @@ def test_the_tangent_of_a_maximum_with_a_million_ties():
     assert_each_close(jax.jvp(pool, (np.ones(MILLION, "f4"),), (tenths(MILLION),))[1], [0.1])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("period", [1, 64, 987])
 def test_a_million_ids_in_few_places(period):
     ids, offsets = np.arange(MILLION) % period, [0, 300, 300, MILLION]
@@ -80,6 +82,7 @@ def test_a_sequence_that_is_taken_a_million_times():
     assert_each_close(gradient, np.outer([0.1, 0.1 * MILLION, 0.1 * MILLION, 0], [1, 1]))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("count", [100, 1024])
 def test_bfloat16_is_added_in_32_bits(count):
     ids, ones, x = np.zeros(count, int), jnp.ones(count, jnp.bfloat16), jnp.bfloat16([[512]])
@@ -88,6 +91,7 @@ def test_bfloat16_is_added_in_32_bits(count):
     assert pull_back(gather, x, 1.25 * ones).tolist() == [[jnp.bfloat16(1.25 * count)]]
 
 
+@pytest.mark.slow
 def test_crowded_places_under_vmap_and_forward_mode_with_stray_ids():
     rng, offsets = np.random.default_rng(0), np.array([0, 900])
     x, terms = normal(rng, 2, 1, 900), normal(rng, 2, 900)

@@ -30,6 +30,7 @@ def pool_in_padding(values, offsets, how):
 both_forms = pytest.mark.parametrize("pool", [ragged.pool, pool_in_padding])
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize("lengths", LENGTHS[:2], ids=str)
 @pytest.mark.parametrize("how", ["sum", "mean", "first", "last"])
 def test_linear_poolings(how, lengths):
