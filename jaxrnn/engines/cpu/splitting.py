@@ -94,7 +94,7 @@ def count_cores() -> int:
 def choose_sizes(time: int, rows: int, cost: Cost, models: int = 1) -> Sizes:
     """The split of each of some models, which run side by side."""
     # Packed weights are a quarter faster to read for one row, and a twentieth for many.
-    packs = time * (rows + 16) >= 512
+    packs = time * (rows + 16) >= 320
     folds = cost.summed > 0 and time * rows > FOLD_CHUNKS * cost.chunk_tokens
     ways = (
         Sizes(time, rows, tasks, members, int(packs), int(folds), threads)
