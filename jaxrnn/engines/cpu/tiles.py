@@ -131,7 +131,7 @@ def multiply_row(
     code, widest = out.code, target.tile_panels[0]
     groups = -(-panels // widest)
     for first, stop in itertools.pairwise(panels * group // groups for group in range(groups + 1)):
-        strands = min(depth, -(-widest // (stop - first)))
+        strands = min(depth, widest // (stop - first))
         sums = [
             {panel: code.variable(code.splat(0, PANEL)) for panel in range(first, stop)}
             for _ in range(strands)
