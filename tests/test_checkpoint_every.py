@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -72,19 +71,12 @@ def memory(loss, *args):
     return jax.jit(jax.grad(loss)).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-def test_memory_beside_flax():
-    inputs, key = jax.ShapeDtypeStruct((16, 4000, 64), np.float32), jax.random.key(0)
-    theirs = linen.RNN(linen.OptimizedLSTMCell(128), return_carry=True)
-    params = jax.eval_shape(theirs.init, key, inputs)
-    flax = memory(lambda *args: theirs.apply(*args)[0][1].sum(), params, inputs)
-    cell = jax.eval_shape(lambda: jaxrnn.LSTMCell.init(key, 64, 128))
-    for every, share in [(None, 0.6), (64, 0.2)]:
-        ours = memory(
-            lambda *args, every=every: jaxrnn.scan(*args, checkpoint_every=every)[0].h.sum(),
-            cell,
-            inputs,
-        )
-        assert ours < share * flax
+@pytest.mark.parametrize(("every", "floats"), [(None, 5.2), (64, 1.1)])
+def test_a_long_lstm_keeps_few_floats_for_each_unit_of_each_step(every, floats):
+    inputs = jax.ShapeDtypeStruct((16, 4000, 64), np.float32)
+    cell = jax.eval_shape(lambda: jaxrnn.LSTMCell.init(jax.random.key(0), 64, 128))
+    used = memory(lambda *args: jaxrnn.scan(*args, checkpoint_every=every)[0].h.sum(), cell, inputs)
+    assert used < floats * 4 * 16 * 4000 * 128
 
 
 @each_framework

@@ -15,11 +15,11 @@ from jax import Array
 from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
-from jaxrnn.engines import platforms, xla
+from jaxrnn.engines import platforms, sparing, xla
 from jaxrnn.engines.common import Loop, Operands, Results
 from jaxrnn.engines.primitive import BatchAxes, OnArrays, Op
 from jaxrnn.engines.sharding import vary_like
-from jaxrnn.graphs import derivatives
+from jaxrnn.graphs import derivatives, retiming
 from jaxrnn.graphs.derivatives import Derivative
 from jaxrnn.graphs.evaluation import evaluate
 from jaxrnn.graphs.nodes import Node
@@ -147,10 +147,20 @@ class Tangent(Op):
         wanted = tuple(ad.is_undefined_primal(linear.get(one)) for one in forward.inputs)
         program, gradients = derivatives.backward(self.derivative, used, wanted)
 
-        loop = self.of.loop._replace(program=standalone(program), down=not self.of.loop.down)
-        op = dataclasses.replace(self.of, loop=loop._replace(work="backward"), stacked=self.stacked)
-        arrays = [ad.instantiate_zeros((known | given)[one]) for one in program.inputs]
-        results = Results(*grouped(op(*arrays, live) if program.results else [], program[4:]))
+        def run(program: Program, more: dict[Node, Array]) -> Results:
+            loop = self.of.loop._replace(work="backward", down=not self.of.loop.down)
+            op = dataclasses.replace(self.of, loop=loop, stacked=self.stacked).of(
+                standalone(program)
+            )
+            arrays = [ad.instantiate_zeros((known | given | more)[one]) for one in program.inputs]
+            return Results(*grouped(op(*arrays, live) if program.results else [], program[4:]))
+
+        retimed = retiming.retimed(forward, program)
+        if retimed and sparing.pays(retimed, self.of.loop.implementation, live):
+            start = primals[forward.inputs.index(retimed.part)]
+            results = sparing.run(run, retimed, start, self.for_models)
+        else:
+            results = run(program, {})
 
         def assemble(weights: Sequence[Array], sums: Sequence[Array]) -> list[Array]:
             totals = zip(forward.weights + program.sums, (*weights, *sums), strict=True)

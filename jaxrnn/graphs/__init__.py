@@ -16,6 +16,7 @@ Differentiation:
 
     derivatives  the programs of the forward and the backward pass
     residuals    what the one saves for the other
+    retiming     and what it can do without
     linearity    where a sum over steps can be taken, and what a zero cotangent leaves
 
 On the way to a kernel:
