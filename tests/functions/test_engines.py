@@ -28,7 +28,7 @@ def test_both_passes_get_the_expected_engine_by_default(name):
         }
     else:
         assert choices
-        assert all(c.engine != "kernel" and "step_functions.py" in c.reason for c in choices)
+        assert all(c.engine != "kernel" and "misses.py" in c.reason for c in choices)
 
 
 # Each has its one operation beyond the kernel on the line after its `def`.
