@@ -85,10 +85,19 @@ def test_auto_leaves_the_backward_of_a_single_frame_to_the_scan():
     train = jax.value_and_grad(
         lambda cell, **options: jaxrnn.step(cell, None, X[0, 0], **options)[1].sum()
     )
-    forward, backward = sorted(which_engines(train, GRU), reverse=True)
+    wide = jaxrnn.GRUCell.init(jax.random.key(0), X.shape[-1], 200)
+    forward, backward = sorted(which_engines(train, wide), reverse=True)
     assert (forward.engine, backward.engine) == ("kernel", "xla")
     assert "fewer than 2 frames" in backward.reason
     assert {c.engine for c in which_engines(train, GRU, implementation="kernel")} == {"kernel"}
+
+
+def test_auto_leaves_one_small_step_to_the_scan():
+    (choice,) = which_engines(jaxrnn.step, GRU, None, X[0, 0])
+    assert choice.engine == "xla"
+    assert "a single step this small" in choice.reason
+    for inputs in X[:1, :2], np.repeat(X[:1, :1], 100, 0):  # Two steps, or many rows.
+        assert which_engines(scan, GRU, inputs)[0].engine == "kernel"
 
 
 def test_functions_with_the_same_graph_each_get_their_own_line():

@@ -30,6 +30,9 @@ from jaxrnn.graphs.vocabulary import Unsupported, precisions
 # On a CPU these all mean float32. The others name an algorithm that rounds its operands.
 _PRECISIONS = {"DEFAULT", "HIGH", "HIGHEST", "F32_F32_F32"}
 
+# In multiply-adds. Below this, XLA's own code is faster, and it can fuse a caller's loop around it.
+_LEAST_STEP = 40_000
+
 generate = functools.lru_cache(maxsize=256)(Generated)
 
 
@@ -53,6 +56,8 @@ def run(loop: Loop, operands: Operands, stacked: int = 0) -> Results:
         return results._replace(saves=saves, sums=tuple(totals[one] for one in program.sums))
 
     cost = call.generated.cost
+    if loop.implementation == "auto" and time == 1 and models * rows * cost.token < _LEAST_STEP:
+        raise Unsupported("calling a kernel would not pay for a single step this small")
     if not splitting.fit_side_by_side(time, rows, cost, models):
         return in_turn(
             functools.partial(run_model, choose_sizes(time, rows, cost)), operands, stacked

@@ -78,6 +78,11 @@ class Cost(NamedTuple):
         )
 
     @property
+    def token(self) -> int:
+        """The time that one token takes on one core, but for the totals."""
+        return self.weights + ELEMENTWISE * self.elementwise
+
+    @property
     def step_members(self) -> int:
         """The most members that it pays to share a step among."""
         return max(1, min(self.recurrent // MEMBER_WEIGHTS, LARGEST_TEAM))
