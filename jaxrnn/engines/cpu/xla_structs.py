@@ -7,8 +7,8 @@ the copy of that header in jaxlib.
 from ctypes import POINTER, Structure, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
 
-# The version of the interface that these structs follow: that of the oldest jaxlib we support. XLA
-# runs handlers of older versions than its own, and refuses one whose layout it no longer keeps.
+# The version of the interface that these structs follow. XLA runs handlers of older versions than
+# its own, and refuses one whose layout it no longer keeps.
 VERSION = (0, 3)
 
 CONSTANTS = {
