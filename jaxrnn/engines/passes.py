@@ -149,9 +149,8 @@ class Tangent(Op):
 
         def run(program: Program, more: dict[Node, Array]) -> Results:
             loop = self.of.loop._replace(work="backward", down=not self.of.loop.down)
-            op = dataclasses.replace(self.of, loop=loop, stacked=self.stacked).of(
-                standalone(program)
-            )
+            loop = loop._replace(program=standalone(program))
+            op = dataclasses.replace(self.of, loop=loop, stacked=self.stacked)
             arrays = [ad.instantiate_zeros((known | given | more)[one]) for one in program.inputs]
             return Results(*grouped(op(*arrays, live) if program.results else [], program[4:]))
 
