@@ -18,8 +18,8 @@ from jaxrnn.graphs.program import Program, Rate
 
 CHUNK_TOKENS = 96  # Enough rows for a product to run at full speed.
 # A chunk should stay in cache, but each rewrites the totals, which may themselves not.
-SUMMING_CHUNK_TOKENS = 160
-LONG_CHUNK_TOKENS, LONG_FROM_TOTALS = 384, 2**21
+SUMMING_CHUNK_TOKENS = 96
+LONG_CHUNK_TOKENS, LONG_FROM_TOTALS = 384, 2**19
 
 
 class Form(NamedTuple):

@@ -5,7 +5,7 @@ at once. Stages before and after the carry's cycle cover a chunk of steps, and t
 Within a stage, a token's work is *sweeps* along the lanes, which keep their values in registers.
 What a norm's sum or a lookup gives can be had only by a sweep of the next *level*.
 
-Whatever must be in memory is put there as early as can be. All else is computed by the first sweep
+Whatever must be in memory, but for the carry, is put there as early as can be. All else is computed by the first sweep
 that needs it.
 """
 
@@ -127,12 +127,13 @@ class _Planner:
         for one in program.nodes():
             if one not in self._ready and one.op not in ("join", "outer"):
                 self._ready[one] = self._schedule(one)
-        for one, table in zip(
-            program.outputs + program.saves, arrays.outputs + arrays.saves, strict=True
-        ):
-            self._store(one, table)
+        nodes, tables = program.outputs + program.saves, arrays.outputs + arrays.saves
+        written = list(zip(nodes, tables, strict=True))
+        for one, table in written:
+            if one not in program.carry:
+                self._store(one, table)
         totals = list(map(self._total, program.sums))
-        self._overwrite_carry()
+        self._overwrite_carry([pair for pair in written if pair[0] in program.carry])
         self._plan_loads()
         for table, uses in self._uses.items():
             if len(uses) > 1 or table in self._dense:
@@ -164,23 +165,23 @@ class _Planner:
 
     def _product(self, one: Node) -> _When:
         value, rate = one.operands[0], max(self._rates[one], Rate.BEFORE)
-        if value in self._program.frames and self._is_ready_to_multiply(value, one):
+        given = value in self._program.frames + self._program.carry
+        ready = given and self._homes[value].table.dtype == one.params["rounding"] == "float32"
+        small = is_small(one, rate)
+        if value in self._program.frames and ready:
             place, when = self._homes[value], _START  # Its reads overlap the arithmetic.
-        elif not is_small(one, rate):
+        elif value in self._program.carry and (small or (ready and rate is Rate.STEP)):
+            place, when = self._homes[value], _FIRST_OF_STEP  # A later stage overwrites it.
+        elif small:
+            place, when = self._in_memory(value, words=True)
+        else:
             table, when = self._copy(value)
             place = Place(table)
-        elif value in self._program.carry:  # It is overwritten only in a later stage.
-            place, when = self._homes[value], _FIRST_OF_STEP
-        else:
-            place, when = self._in_memory(value, words=True)
         when = _When(rate, when.stage if when.rate is rate else 0)
         result = self._result(one, when, [place, *(self._homes[w] for w in one.operands[1:])])
         self._dense |= {result, place.table}
         self._copies[one] = result, _When(rate, when.stage + 1)
         return self._copies[one][1]
-
-    def _is_ready_to_multiply(self, frame: Node, product: Node) -> bool:
-        return self._homes[frame].table.dtype == product.params["rounding"] == "float32"
 
     def _when(self, one: Node) -> _When:
         if one not in self._ready:  # A join is made only if something needs all of it at once.
@@ -225,11 +226,16 @@ class _Planner:
             return Total(tables[0], tables[1], one.params["rounding"])
         return Total(None, tables[0])
 
-    def _overwrite_carry(self) -> None:
-        """In the step's last sweeps. Only the one that stores a part of the carry can load it."""
+    def _overwrite_carry(self, saved: Sequence[tuple[Node, Table]]) -> None:
+        """In the step's last sweeps. Only the one that stores a part of the carry can load it.
+
+        That one also writes the old part where it is `saved`, which spares a sweep.
+        """
         whens = [self._when(one) for one in self._program.next_carry]
         whens += [when for when, _ in self._sweeps if when.rate is Rate.STEP]
         last = max(_FIRST_OF_STEP, _START, *whens)
+        for old, table in saved:
+            self._sweep(last, old.size).stores.append((old, Place(table)))
         for old, new in zip(self._program.carry, self._program.next_carry, strict=True):
             if new is not old:
                 self._sweep(last, new.size).stores.append((new, self._homes[old]))

@@ -8,7 +8,7 @@ from jaxrnn.engines.cpu.handler import Buffer, Worker
 from jaxrnn.engines.cpu.layout import Layout
 from jaxrnn.engines.cpu.packing import Format
 from jaxrnn.engines.cpu.plan import InMemory, is_small
-from jaxrnn.engines.cpu.tables import Place, Table
+from jaxrnn.engines.cpu.tables import Per, Place, Table
 from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.tiles import Matrix, count_panels
 from jaxrnn.engines.cpu.tokens import Span
@@ -159,7 +159,7 @@ class Products:
         """The tokens' values as tiles take them, and the shift of each row."""
         weight, table = self._weights[product.result], product.operands[0].table
         left, unshifted = walk.matrix(table, 1, tokens.first), tiles.zeros(walk.worker.code)
-        if not table.in_scratch:
+        if table.per in (Per.FRAME, Per.ROW):
             return left._replace(row_stride=0), Matrix(walk.offsets(table, tokens), 1, 0)
         if not weight.form.rounds:
             return left, unshifted

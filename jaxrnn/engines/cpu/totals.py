@@ -24,6 +24,7 @@ from jaxrnn.engines.cpu.values import Int, Pointer
 from jaxrnn.engines.cpu.walk import Walk
 
 FOLD_CHUNKS = 64
+LARGE = 2**18
 
 
 class Totals:
@@ -40,13 +41,13 @@ class Totals:
         self.results = tuple((Buffer(shape), Buffer(("folds", *shape))) for shape in shapes)
         self._forms = [Format.of(total.rounding, target) for total in totals]
 
-        rounded = [
-            (total, form) for total, form in zip(totals, self._forms, strict=True) if form.rounds
-        ]
-        self._depth = max((form.room(chunk_tokens) + 1 for _, form in rounded), default=0)
-        self._stride = (max((count_panels(_rows(t)) for t, _ in rounded), default=0) | 1) * PANEL
-        widths = self._stride, max((_panels(total) for total, _ in rounded), default=0) * PANEL
-        self.scratch = [Buffer(("tasks", "members", self._depth * width)) for width in widths]
+        pairs = zip(totals, self._forms, strict=True)
+        packed = [(total, form) for total, form in pairs if form.rounds or is_large(total)]
+        self._depth = max((form.room(chunk_tokens) + 1 for _, form in packed), default=0)
+        self._stride = (max((count_panels(_rows(t)) for t, _ in packed), default=0) | 1) * PANEL
+        widest = max((_panels(total) for total, _ in packed), default=0) * PANEL
+        floats = (self._depth + PANEL) * self._stride, self._depth * widest
+        self.scratch = [Buffer(("tasks", "members", n * bool(packed))) for n in floats]
 
     def gather(self, results: Sequence[tuple[Array, Array]]) -> list[Array]:
         """Adds up the tasks' totals, once the kernel has run."""
@@ -77,9 +78,9 @@ class Totals:
                 right = walk.matrix(total.cotangents, PANEL).from_(0, first)
                 if total.values is None:
                     left = Matrix(code.constant(np.float32(1).tobytes()), 0, 0)
-                elif form.rounds:
+                elif form.rounds or is_large(total):
                     operands = walk.matrix(total.values, 1), right
-                    left, right = self._round(walk, form, *operands, tokens, rows, stop - first)
+                    left, right = self._pack(walk, form, *operands, tokens, rows, stop - first)
                 else:
                     left = walk.matrix(total.values, 1).transposed()
                 own, sizes = out.from_(0, first), (rows, form.words(tokens), stop - first)
@@ -92,7 +93,7 @@ class Totals:
                 ):
                     _fold(out.at(row, panel), folded.at(row, panel), afresh)
 
-    def _round(
+    def _pack(
         self,
         walk: Walk,
         form: Format,
@@ -102,13 +103,21 @@ class Totals:
         rows: int,
         panels: Int,
     ) -> tuple[Matrix, Matrix]:
-        """Both operands are packed, as it is the tokens that pair up in each."""
+        """Both operands, with the tokens as their depth."""
         worker, (left, right) = walk.worker, map(walk.worker.own_part, self.scratch)
         packed = Matrix(right, PANEL, self._depth * PANEL)
-        lines = Matrix(left, self._stride, PANEL)
-        packing.pack(worker.target, form, lines, values, tokens, rows)
         packing.pack(worker.target, form, packed, cotangents, tokens, panels * PANEL)
-        return Matrix(left, 1, self._stride), packed
+        if form.per_word > 1:  # It is the tokens that pair up in a word.
+            lines = Matrix(left, self._stride, PANEL)
+            packing.pack(worker.target, form, lines, values, tokens, rows)
+            return Matrix(left, 1, self._stride), packed
+        lines = Matrix(left, (count_panels(self._chunk_tokens) | 1) * PANEL, PANEL)
+        packing.pack(worker.target, form, lines, values, rows, tokens, transposed=True)
+        return lines._replace(column_stride=1), packed
+
+
+def is_large(total: Total) -> bool:
+    return total.values is not None and _rows(total) * total.cotangents.width >= LARGE
 
 
 def _fold(total: Pointer, folded: Pointer, afresh: Int) -> None:

@@ -88,8 +88,8 @@ class Walk:
         """Lists where the lines of some tokens begin in a table."""
         listed = self._code.integers(self._layout.chunk_tokens)
         with self._code.range(0, tokens.size) as index:
-            frame = self._tokens.frame(*self._tokens[tokens.first + index])
-            (listed + index).store(frame * table.stride)
+            line = self._line(Position(*self._tokens[tokens.first + index]), table)
+            (listed + index).store(line * table.stride)
         return listed
 
     def _zero_padding(self, tables: Sequence[Table]) -> None:
@@ -104,20 +104,23 @@ class Walk:
                 pointwise.zero(self._address(Position(t, row), Place(table)), table.width)
 
     def _address(self, position: Position, place: Place) -> Pointer:
-        match place.table.per:
+        table, column = place
+        return self._tables[table] + (self._line(position, table) * table.stride + column)
+
+    def _line(self, position: Position, table: Table) -> Index:
+        match table.per:
             case Per.ROW:
-                index = position.row - self._group.first
+                return position.row - self._group.first
             case Per.STEP_TOKEN:
-                index = position.in_step
+                return position.in_step
             case Per.CHUNK_TOKEN:
-                index = position.in_chunk
+                return position.in_chunk
             case Per.FRAME:
-                index = self._tokens.frame(position.t, position.row)
+                return self._tokens.frame(position.t, position.row)
             case Per.RESIDUAL:
-                index = position.t * self.worker.sizes.batch + position.row
+                return position.t * self.worker.sizes.batch + position.row
             case Per.CALL | Per.WORKER:
-                index = 0
-        return self._tables[place.table] + (index * place.table.stride + place.column)
+                return 0
 
     def _carry_lines(
         self, arrays: Sequence[Buffer], slot: Int
