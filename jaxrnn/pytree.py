@@ -31,16 +31,21 @@ class Pytree:
         dataclasses.dataclass(frozen=True, eq=False, kw_only=inherits_fields)(cls)  # pyright: ignore[reportArgumentType]
         options, children = field_names(cls, static=True), field_names(cls, static=False)
 
+        # Every call of a jitted function runs this, so it makes no keys.
         def flatten(node: Self) -> tuple[list[Any], tuple[Any, ...]]:
-            keyed = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in children]
-            return keyed, tuple(getattr(node, name) for name in options)
+            static = [getattr(node, name) for name in options]
+            return [getattr(node, name) for name in children], tuple(static)
+
+        def flatten_with_keys(node: Self) -> tuple[list[Any], tuple[Any, ...]]:
+            values, static = flatten(node)
+            return list(zip(map(jax.tree_util.GetAttrKey, children), values, strict=True)), static
 
         def unflatten(static: tuple[Any, ...], values: Iterable[Any]) -> Self:
             node = object.__new__(cls)
             vars(node).update(zip([*options, *children], [*static, *values], strict=True))
             return node
 
-        jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+        jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     # JAX's own functions neither pickle nor survive `deepcopy` as themselves, so they go by name.
 

@@ -105,6 +105,12 @@ def plan(program: Program, dtypes: Sequence[Sequence[str]]) -> Plan:
 class _Planner:
     def __init__(self, program: Program, dtypes: Sequence[Sequence[str]]) -> None:
         self._program, self._rates = program, program.rates()
+        # A tiny step mostly waits for its own chain of operations. The processor can take the
+        # inputs' products meanwhile, so they stay in the step.
+        products = [one for one in self._rates if one.op == "product"]
+        tiny = sum(one.operands[1].size for one in products) <= SMALL_MATRIX
+        waits = any(self._rates[one] is Rate.STEP for one in products)
+        self._earliest = Rate.STEP if tiny and waits else Rate.BEFORE
         kinds = Per.CALL, Per.ROW, Per.FRAME, Per.RESIDUAL, None, Per.FRAME, Per.RESIDUAL, None
         self._arrays = Tables._make(
             tuple(Table(per, one.size, dtype) for one, dtype in zip(nodes, names, strict=True))
@@ -164,7 +170,7 @@ class _Planner:
         return self._copies[one][1]
 
     def _product(self, one: Node) -> _When:
-        value, rate = one.operands[0], max(self._rates[one], Rate.BEFORE)
+        value, rate = one.operands[0], max(self._rates[one], self._earliest)
         given = value in self._program.frames + self._program.carry
         ready = given and self._homes[value].table.dtype == one.params["rounding"] == "float32"
         small = is_small(one, rate)

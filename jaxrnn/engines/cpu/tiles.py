@@ -131,10 +131,11 @@ def multiply_row(
     code, widest = out.code, target.tile_panels[0]
     groups = -(-panels // widest)
     for first, stop in itertools.pairwise(panels * group // groups for group in range(groups + 1)):
-        strands = min(depth, widest // (stop - first))
+        own = range(first, stop)
+        strands = max(1, min(depth, widest // len(own)))
         sums = [
-            {panel: code.variable(code.splat(0, PANEL)) for panel in range(first, stop)}
-            for _ in range(strands)
+            {panel: code.variable(view.at(0, panel).load_vector(PANEL)) for panel in own}
+            for view in (start, *[zeros(code)] * (strands - 1))
         ]
 
         def add(k: Index, strand: dict[int, Variable]) -> None:
@@ -148,8 +149,8 @@ def multiply_row(
                 add(k + offset, strand)
         for k, strand in zip(range(whole, depth), sums, strict=False):
             add(k, strand)
-        for panel in range(first, stop):
-            terms = [start.at(0, panel).load_vector(PANEL), *(s[panel].value for s in sums)]
+        for panel in own:
+            terms = [strand[panel].value for strand in sums]
             while len(terms) > 1:
                 terms = [*terms[2:], terms[0] + terms[1]]
             (out + panel * PANEL).store(terms[0])

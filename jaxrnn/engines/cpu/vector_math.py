@@ -42,23 +42,23 @@ def _abs(x: Vector) -> Vector:
 _EXP = _fit(Polynomial([1 / math.factorial(k + 2) for k in range(12)]), 4, -_LN2 / 2, _LN2 / 2)
 
 
-def _reduced(x: Vector, *, shift: int = 0, sign: int = 1) -> tuple[Vector, Vector]:
-    """Returns `2ⁿ⁺ˢʰⁱᶠᵗ` and `r` such that `x = ±n ln 2 + r`, for n + shift in [−127, 128].
+def _reduced(x: Vector, *parts: float, shift: int = 0) -> tuple[Vector, Vector]:
+    """Returns `2ⁿ⁺ˢʰⁱᶠᵗ` and a small `r` such that `x = n sum(parts) + r`.
 
-    At the two ends of that range the power is exactly 0 and infinity.
+    n + shift must lie in [−127, 128]. At its two ends the power is exactly 0 and infinity.
     """
     # Adding 1.5 × 2²³ rounds to an integer, and leaves it in the low bits of the mantissa. From
     # there, with the bias added too, one shift makes it an exponent.
     rounder = 1.5 * 2**_MANTISSA_BITS + _EXPONENT_BIAS + shift
-    rounded = x * (sign / _LN2) + rounder
+    rounded = x * (1 / sum(parts)) + rounder
     n = rounded - rounder
-    r = x - n * (sign * _LN2_HIGH) - n * (sign * (_LN2 - _LN2_HIGH))
+    r = functools.reduce(lambda rest, part: rest - n * part, parts, x)
     return rounded.on_bits("shl", _MANTISSA_BITS), r
 
 
 def _split_exp(x: Vector) -> tuple[Vector, Vector]:
     """Returns `2ⁿ⁻¹` and `q` such that `eˣ = 2ⁿ (1 + q)`. 2¹²⁸ overflows before eˣ does."""
-    half_power, r = _reduced(x, shift=-1)
+    half_power, r = _reduced(x, _LN2_HIGH, _LN2 - _LN2_HIGH, shift=-1)
     # A step waits for this, so the terms are joined in a tree (Estrin's scheme), not in a chain.
     square, (a, b, c, d, e) = r * r, _EXP
     high = square * e + (r * d + c)
@@ -82,16 +82,18 @@ _COTH = [2, *_fit(Polynomial([1 / 6, -1 / 360, 1 / 15120]), 1, 0, (_LN2 / 2) ** 
 
 def logistic(x: Vector) -> Vector:
     """1 / (1 + e⁻ˣ). The form with tanh is faster, but is exactly 0 from x = −16 on."""
-    power, r = _reduced(_clamp(x, -89, 88), sign=-1)
+    power, r = _reduced(_clamp(x, -89, 88), -_LN2_HIGH, _LN2_HIGH - _LN2)
     c = _polynomial(r * r, _COTH)
     return (c + r) / (power * (c - r) + (c + r))
 
 
 def tanh(x: Vector) -> Vector:
     """(e²ˣ − 1) / (e²ˣ + 1), arranged to keep its precision near 0 and never to pass 1."""
-    half_power, r = _reduced(((size := _abs(x + x)) > 20).select(20, size), shift=-1)
-    c, growth = _polynomial(r * r, _COTH), half_power - 0.5
-    return ((growth * (c + r) + r) / (growth * (c + r) + c)).intrinsic("copysign", x)
+    # Where n is large, tanh is flat, so ln 2 need not come in two parts. This r is half of σ's.
+    half_power, r = _reduced(((size := _abs(x)) > 10).select(10, size), _LN2 / 2, shift=-1)
+    c = _polynomial(r * r, [term * 4**power / 2 for power, term in enumerate(_COTH)])
+    above, below = ((half_power - 0.5).intrinsic("fma", c + r, term) for term in (r, c))
+    return (above / below).on_bits("or_", x.on_bits("and_", -(2**31)))
 
 
 # Logarithms
