@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -9,6 +10,7 @@ from jaxrnn.engines.cpu import integer_math, vector_math
 from jaxrnn.engines.cpu.code import Function
 from jaxrnn.engines.cpu.plan import InMemory, Sweep
 from jaxrnn.engines.cpu.tables import Place
+from jaxrnn.engines.cpu.targets import PANEL
 from jaxrnn.engines.cpu.values import INT32, Index, Pointer, Vector
 from jaxrnn.graphs.nodes import Node, ordered
 
@@ -22,9 +24,10 @@ Address = Callable[[Place], Pointer]
 _NEUTRAL = {"add": 0.0, "max": -math.inf, "min": math.inf}
 
 
-def run(code: Function, work: Sweep | InMemory, address: Address) -> None:
+def run(code: Function, work: Sweep | InMemory, address: Address, upcoming: Address | None) -> None:
+    """A sweep also prefetches its `upcoming` lines of the sequences, which lie far apart."""
     if isinstance(work, Sweep):
-        _sweep(code, work, address)
+        _sweep(code, work, address, upcoming)
     else:
         operation = {"lookup": _lookup, "reduce": _reduce, "update": _update}[work.node.op]
         operation(work.node, address(Place(work.result)), *map(address, work.operands))
@@ -39,9 +42,10 @@ def zero(destination: Pointer, width: int) -> None:
     _fill(destination, width, functools.partial(destination.code.splat, 0))
 
 
-def _sweep(code: Function, sweep: Sweep, address: Address) -> None:
+def _sweep(code: Function, sweep: Sweep, address: Address, upcoming: Address | None) -> None:
     places = [*sweep.loads.values(), *(place for _, place in sweep.stores + sweep.reductions)]
     addresses = {place: address(place) for place in places}
+    ahead = [upcoming(place) for place in addresses if upcoming and place.table.in_sequence]
     # It goes in stretches, within which each lookup reads one piece.
     stretch = math.gcd(sweep.width, *map(_piece_length, sweep.lookups))
     reductions = [_Reduction(code, one.params["how"], stretch) for one, _ in sweep.reductions]
@@ -57,6 +61,8 @@ def _sweep(code: Function, sweep: Sweep, address: Address) -> None:
             piece = _piece(one, first // length, *map(address, operands))
             sources[one] = piece + first % length * stride, not stride
         for column, lanes in _vectors(code, stretch):
+            for line, offset in itertools.product(ahead, range(0, lanes, PANEL)):
+                (line + (first + column + offset)).prefetch()
             values: dict[Node, Vector] = {}
             for one in ordered(sweep.results, sources):
                 if one in sources:

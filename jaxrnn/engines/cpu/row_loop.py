@@ -15,7 +15,7 @@ from jaxrnn.engines.cpu.plan import Stage, Sweep
 from jaxrnn.engines.cpu.strips import Strips
 from jaxrnn.engines.cpu.tables import Table
 from jaxrnn.engines.cpu.tokens import Rows, Span, Token, Tokens
-from jaxrnn.engines.cpu.values import Int, Pointer
+from jaxrnn.engines.cpu.values import Index, Int, Pointer
 from jaxrnn.engines.cpu.walk import Walk
 from jaxrnn.graphs.program import Rate
 
@@ -84,6 +84,9 @@ class _AllLive(Tokens):
 
     def __getitem__(self, number: Int) -> Token:
         return Token(self._first + number, self._zero)
+
+    def after(self, t: Index) -> None:
+        """The processor foresees one row's lines by itself."""
 
 
 def _movable(stages: Sequence[Stage]) -> Stage | None:

@@ -29,8 +29,12 @@ class Table:
     dtype: str = "float32"
 
     @property
+    def in_sequence(self) -> bool:
+        return self.per in (Per.FRAME, Per.RESIDUAL)
+
+    @property
     def in_scratch(self) -> bool:
-        return self.per not in (Per.FRAME, Per.RESIDUAL, Per.CALL)
+        return not self.in_sequence and self.per is not Per.CALL
 
     @property
     def stride(self) -> int:

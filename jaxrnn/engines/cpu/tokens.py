@@ -44,6 +44,7 @@ class Tokens:
         self._listed = [self._code.integers(room) for _ in Token._fields]
         self._step_ends = self._code.integers(room)
         self._padding = self._code.variable(0)
+        self._down = self._route.down.load_flag()
 
     @contextlib.contextmanager
     def groups(self) -> Iterator[Rows]:
@@ -59,7 +60,7 @@ class Tokens:
     def chunks(self, group: Rows) -> Iterator[Span]:
         """Loops over the chunks of a group. A chunk takes steps while one more is sure to fit."""
         code, time = self._code, self._worker.sizes.time
-        down, room = self._route.down.load_flag(), self._layout.chunk_tokens - group.size
+        down, room = self._down, self._layout.chunk_tokens - group.size
         walked = code.variable(0)
         with code.until(lambda: walked.value >= time):
             tokens, steps = code.variable(0), code.variable(0)
@@ -84,6 +85,10 @@ class Tokens:
 
     def __getitem__(self, number: Int) -> Token:
         return Token(*((column + number).load() for column in self._listed))
+
+    def after(self, t: Index) -> Int | None:
+        """The step that comes next, if it pays to prefetch its lines. It may lie beyond the end."""
+        return self._code.choose(self._down, -1, 1) + t
 
     def any_padding(self) -> Int:
         """Once a group's chunks are over: whether any of its steps was not live."""

@@ -65,16 +65,17 @@ class Walk:
     def work(self, work: Sequence[Sweep | InMemory], tokens: Span) -> None:
         """Does a stage's work on each of some tokens."""
         if work:
-            with self.each(tokens) as address:
+            with self._positions(tokens) as position:
+                later = self._tokens.after(position.t)
+                upcoming = None if later is None else self._at(position._replace(t=later))
                 for each in work:
-                    pointwise.run(self._code, each, address)
+                    pointwise.run(self._code, each, self._at(position), upcoming)
 
     @contextlib.contextmanager
     def each(self, tokens: Span) -> Iterator[pointwise.Address]:
         """Loops over some tokens."""
-        with self.worker.team.range(tokens.size) as index:
-            position = Position(*self._tokens[tokens.first + index], index, tokens.first + index)
-            yield functools.partial(self._address, position)
+        with self._positions(tokens) as position:
+            yield self._at(position)
 
     def start_of(self, table: Table) -> Pointer:
         return self._tables[table]
@@ -91,6 +92,14 @@ class Walk:
             line = self._line(Position(*self._tokens[tokens.first + index]), table)
             (listed + index).store(line * table.stride)
         return listed
+
+    @contextlib.contextmanager
+    def _positions(self, tokens: Span) -> Iterator[Position]:
+        with self.worker.team.range(tokens.size) as index:
+            yield Position(*self._tokens[tokens.first + index], index, tokens.first + index)
+
+    def _at(self, position: Position) -> pointwise.Address:
+        return functools.partial(self._address, position)
 
     def _zero_padding(self, tables: Sequence[Table]) -> None:
         code, (first, count) = self._code, self._group
