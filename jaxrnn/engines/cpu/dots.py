@@ -1,4 +1,4 @@
-"""The innermost step of a product: a panel of sums takes one word of depth.
+"""The innermost step of a product: a register of sums takes one word of depth.
 
 A word is a float, two bfloat16s or four bytes. With bytes the sums are the bits of int32s, and x86
 takes the value as unsigned.
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from jaxrnn.engines.cpu.targets import PANEL, Target
+from jaxrnn.engines.cpu.targets import Target
 from jaxrnn.engines.cpu.values import BYTE, INT32, Value, Vector
 
 _INT16 = ir.IntType(16)
@@ -26,9 +26,7 @@ class Dot(NamedTuple):
         if self.per_word == 2:
             factors = (_as(_BFloat(), 2, word) for word in (weight, value))
             return _call("x86.avx512bf16.dpbf16ps.512", total, total, *factors)
-        lanes, multiply_add = _BYTES[self.target.name]
-        pieces = zip(*(_split(vector, lanes) for vector in (total, value, weight)), strict=True)
-        return _joined([multiply_add(*piece) for piece in pieces])
+        return _BYTES[self.target.name](total, value, weight)
 
     def add(self, start: Vector, total: Vector) -> Vector:
         return start.on_bits("add", total) if self.per_word == 4 else start + total
@@ -66,14 +64,14 @@ def _neon(total: Vector, value: Vector, weight: Vector) -> Vector:
     return total.on_bits("add", _floats(fours, total))
 
 
-# For each target, the words in a register, and how their bytes are multiplied.
+# How each target multiplies bytes.
 _BYTES = {
-    "AVX-512 VNNI": (PANEL, _vnni),
-    "AVX-512": (PANEL, _avx),
-    "AVX-VNNI": (8, _vnni),
-    "AVX2": (8, _avx),
-    "NEON DotProd": (4, _neon_dot),
-    "NEON": (4, _neon),
+    "AVX-512 VNNI": _vnni,
+    "AVX-512": _avx,
+    "AVX-VNNI": _vnni,
+    "AVX2": _avx,
+    "NEON DotProd": _neon_dot,
+    "NEON": _neon,
 }
 
 
@@ -92,13 +90,6 @@ def _floats(bits: Value, like: Vector) -> Vector:
 
 def _split(vector: Vector, lanes: int) -> list[Vector]:
     return [vector.shuffle(vector, range(i, i + lanes)) for i in range(0, vector.lanes, lanes)]
-
-
-def _joined(pieces: list[Vector]) -> Vector:
-    while len(pieces) > 1:
-        pairs = zip(pieces[::2], pieces[1::2], strict=True)
-        pieces = [one.shuffle(other, range(2 * one.lanes)) for one, other in pairs]
-    return pieces[0]
 
 
 class _BFloat(ir.FloatType):

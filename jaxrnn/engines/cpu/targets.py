@@ -21,7 +21,7 @@ class Target(NamedTuple):
         needs: The features that a processor must have: that one's, and any on top.
         tile_panels: For tiles of 1, 2, ... rows, the most panels that they may span.
             A tile needs 8 registers of sums to hide the latency of a multiply-add, and must leave
-            some free for one row of weights and one broadcast value, or it spills.
+            some free, or it spills: one for each operand along its shorter side, and one more.
     """
 
     name: str
@@ -29,6 +29,11 @@ class Target(NamedTuple):
     cpu: str
     needs: frozenset[str]
     tile_panels: tuple[int, ...]
+
+    @property
+    def lanes(self) -> int:
+        """The floats in a register."""
+        return 4 if self.is_arm else 16 if "avx512f" in self.needs else 8
 
     @property
     def has_bfloat16_dot(self) -> bool:
@@ -58,7 +63,7 @@ _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 # A panel takes 1 of AVX-512's 32 registers, 2 of AVX2's 16, and 4 of NEON's 32.
 AVX512 = Target("AVX-512", _triple("x86_64"), "x86-64-v4", _V4, (12, 6, 4, 4, 4, 4))
 AVX512_BF16 = AVX512._replace(name="AVX-512 BF16", needs=_V4 | {"avx512bf16"})
-AVX2 = Target("AVX2", _triple("x86_64"), "x86-64-v3", _V3, (6, 2, 1, 1, 1, 1))
+AVX2 = Target("AVX2", _triple("x86_64"), "x86-64-v3", _V3, (6, 3, 2, 1, 1, 1))
 NEON = Target("NEON", _triple("aarch64"), "generic", frozenset(), (4, 2, 1, 1, 1))
 
 # With dot products of bytes, which only int8 weights use.

@@ -8,7 +8,9 @@ Each float of `left` and `right` is a *word*, which may hold `per_word` narrower
 neighbours in depth. The depth counts words.
 """
 
+import functools
 import itertools
+import operator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -222,20 +224,23 @@ def multiply_tile(
 
     `start` is added last. It may be a large total, which would round off each of the small terms.
     """
-    sums = {
-        (row, panel): code.variable(code.splat(0, PANEL))
-        for row in range(rows)
-        for panel in range(panels)
-    }
+    lanes = dot.target.lanes
+    columns = range(0, panels * PANEL, lanes)
+    sums = {(row, c): code.variable(code.splat(0, lanes)) for row in range(rows) for c in columns}
     lines = [left.at(row, 0) + shifts.at(row, 0).to(INT64).load() for row in range(rows)]
+
+    def register(view: Matrix, row: Index, column: int) -> Pointer:
+        return view.at(row, column // PANEL) + column % PANEL
+
     with code.range(0, depth) as k:
         if rows >= PREFETCH_ROWS:
             ahead.at(k, 0).prefetch()
-        weights = [right.at(k, panel).load_vector(PANEL) for panel in range(panels)]
-        for row in range(rows):
-            value = (lines[row] + k * left.column_stride).broadcast(PANEL)
-            for panel in range(panels):
-                total = sums[row, panel]
-                total.value = dot.multiply_add(total.value, value, weights[panel])
-    for (row, panel), total in sums.items():
-        out.at(row, panel).store(dot.add(start.at(row, panel).load_vector(PANEL), total.value))
+        value = functools.cache(lambda row: (lines[row] + k * left.column_stride).broadcast(lanes))
+        weight = functools.cache(lambda column: register(right, k, column).load_vector(lanes))
+        # The operands along the shorter side stay in registers, and the others pass through one.
+        for row, column in sorted(sums, key=operator.itemgetter(rows < len(columns))):
+            total = sums[row, column]
+            total.value = dot.multiply_add(total.value, value(row), weight(column))
+    for (row, column), total in sums.items():
+        first = register(start, row, column).load_vector(lanes)
+        register(out, row, column).store(dot.add(first, total.value))
