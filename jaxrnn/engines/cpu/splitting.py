@@ -23,8 +23,8 @@ from jaxrnn.graphs.program import Program, Rate
 ELEMENTWISE = 8  # One value of an elementwise operation, on average.
 WAKING = 600_000  # Waking a thread. Each further one costs a quarter, as the others work meanwhile.
 MEETING = 30_000  # A step's meetings in a team of two. They cost as much again with each doubling.
-HANDOVER = 8  # Passing one value to another core.
-TOTAL = 200  # Starting one value of a task's totals in fresh memory, and adding it to the others.
+HANDOVER = 12  # Passing one value to another core.
+TOTAL = 100  # Starting one value of a task's totals in fresh memory, and adding it to the others.
 MEMBER_WEIGHTS = 32_768  # With fewer recurrent weights for each, members do not share the steps.
 LARGEST_TEAM = 16  # Beyond this, members would lie on different chiplets.
 
@@ -47,7 +47,7 @@ class Cost(NamedTuple):
         recurrent: How many of those are in the products of its steps.
         summed: How many values its totals have.
         elementwise: How many values it computes for each token, outside products.
-        multiplied: How many values go into and come out of the products, for each token.
+        multiplied: How many values go into the products and the totals, or come out, for each token.
         task_floats: The memory of each task.
         token_floats: That of each step of each row.
         chunk_tokens: How many tokens are added to the totals at a time.
@@ -71,7 +71,8 @@ class Cost(NamedTuple):
             sum(one.operands[1].size for one in products if rates[one] is Rate.STEP),
             sum(one.size for one in program.sums),
             sum(one.size for one in rates if is_elementwise(one)),
-            sum(one.size + one.operands[0].size for one in products),
+            sum(one.size + one.operands[0].size for one in products)
+            + sum(term.size for one in program.sums if one.op == "outer" for term in one.operands),
             sum(buffer.floats_per_part for buffer in buffers if "tasks" in buffer.shape),
             sum(buffer.floats_per_part for buffer in buffers if "time" in buffer.shape),
             chunk_tokens,
