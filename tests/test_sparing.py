@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.engines import sparing
+from jaxrnn.engines import cpu, sparing
+from jaxrnn.graphs.vocabulary import Unsupported
 from tests.cases import Case, assert_close
 from tests.matrices import matrix
 from tests.test_transforms import ARGS, TRANSFORMS, loss_with, summed
@@ -40,6 +41,44 @@ def spared(monkeypatch):
 )
 def test_it_matches_the_oracle(form, sizes, options, spared):
     Case(form, **sizes).check("kernel", **options)
+    assert spared
+
+
+@pytest.fixture
+def no_kernel(monkeypatch):
+    """As on Auto mesh axes, "auto" finds out only after it has spared the residual."""
+
+    def refuse(*_, **__):
+        raise Unsupported("this is a test")
+
+    monkeypatch.setattr(cpu, "run", refuse)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.usefixtures("no_kernel")
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ({"flags": RAGGED}, {}),
+        ({"flags": RAGGED, "batch": (2, 3)}, {"reverse": True, "time_major": True}),
+        ({"flags": (), "batch": (), "time": 1}, {}),
+    ],
+    ids=str,
+)
+def test_the_scan_that_stands_in_matches_the_oracle(sizes, options, spared):
+    Case("lstm", **sizes).check("auto", **options)
+    assert spared
+
+
+@pytest.mark.usefixtures("no_kernel")
+def test_the_scan_that_stands_in_needs_hardly_more_memory(spared):
+    cell, inputs = jaxrnn.LSTMCell.init(jax.random.key(0), 16, 32), np.ones((8, 500, 16), "f")
+
+    def memory(way):
+        loss = jax.grad(lambda cell, x: jaxrnn.scan(cell, x, implementation=way)[0][0].sum())
+        return jax.jit(loss).lower(cell, inputs).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory("auto") < 1.1 * memory("xla")
     assert spared
 
 

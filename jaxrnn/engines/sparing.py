@@ -18,7 +18,7 @@ FEWEST_VALUES = 2**22
 
 
 def pays(retimed: Retimed, implementation: Implementation, live: Array) -> bool:
-    """Only the CPU kernel sums as it goes. A scan would store what is carried, which is larger."""
+    """Only the CPU kernel sums as it goes. A scan stores every term, and gains nothing."""
     on_kernel = implementation in ("auto", "kernel") and jax.default_backend() == "cpu"
     large = isinstance(live.size, int) and live.size * retimed.part.size >= FEWEST_VALUES
     return on_kernel and large and retimed.part.dtype == jnp.float32

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxrnn.engines import sums
+from jaxrnn.engines import delays, sums
 from jaxrnn.engines.common import Loop, Operands, Results, where
 from jaxrnn.engines.rows import for_rows
 from jaxrnn.engines.sharding import vary_like
@@ -75,6 +75,8 @@ def run(loop: Loop, operands: Operands, arrangement: Arrangement = ON_CPU) -> Re
     """The engine. Only the carry's cycle is sequential: sums are large operations after it."""
     program = loop.program.with_results(inlined(loop.program.results, ["rule"]))
     needed = sums.terms(program)
+    delayed = delays.find(program, needed)
+    needed |= {one: (delay.other, delay.value) for one, delay in delayed.items()}
     terms = tuple(term for of_sum in needed.values() for term in of_sum)
     whole = hoisted(program._replace(saves=program.saves + terms, sums=()))
     given = dict(zip(program.weights, operands.weights, strict=True))
@@ -97,12 +99,17 @@ def run(loop: Loop, operands: Operands, arrangement: Arrangement = ON_CPU) -> Re
             results = run_part(loop._replace(program=part), Operands(*arrays, (), live))
             carry = results.carry or carry
             tokens |= zip(part.outputs, results.outputs, strict=True)
-    return Results(
-        carry,
-        _moved(_pick(tokens, program.outputs), 0, time_axis),
-        _pick(tokens, program.saves),
-        tuple(sums.total(one, needed[one], tokens) for one in program.sums),
-    )
+
+    def walk_back(program: Program, operands: Operands) -> Results:
+        return walk(loop._replace(program=program, down=not loop.down), operands)
+
+    def total(one: Node) -> Array:
+        if delay := delayed.get(one):
+            return delays.total(one, delay, tokens, operands.carry[delay.place], live, walk_back)
+        return sums.total(one, needed[one], tokens)
+
+    outputs = _moved(_pick(tokens, program.outputs), 0, time_axis)
+    return Results(carry, outputs, _pick(tokens, program.saves), tuple(map(total, program.sums)))
 
 
 def _parts(program: Program, hoists: tuple[Rate, ...]) -> tuple[Program, ...]:
