@@ -10,6 +10,8 @@ import numpy as np
 
 PAUSE = 0.1  # Seconds. A library's idle threads spin for a while, and would slow the next one.
 TURN = 0.1  # Seconds for which a library runs in each round.
+LONG = 1  # Seconds. A call that takes longer is timed once in each round.
+HOPELESS = 3  # A library's way that is this much slower than its best gets no further round.
 
 Call = Callable[[], Any]
 
@@ -30,7 +32,7 @@ def time_turn(run: Call) -> float:
     time.sleep(PAUSE)
     run()
     durations: list[float] = []
-    while sum(durations) < TURN or len(durations) < 3:
+    while sum(durations) < TURN or (len(durations) < 3 and min(durations, default=0) < LONG):
         start = time.perf_counter()
         run()
         durations.append(time.perf_counter() - start)
@@ -41,8 +43,10 @@ def best_times(calls: Iterable[tuple[str, Call]], rounds: int) -> dict[str, floa
     """Times the calls in turn, and returns the best round of each name."""
     calls, best = list(calls), {}
     for _ in range(rounds):
-        for name, call in calls:
-            best[name] = min(best.get(name, np.inf), time_turn(call))
+        times = [time_turn(call) for _, call in calls]
+        for (name, _), taken in zip(calls, times, strict=True):
+            best[name] = min(best.get(name, np.inf), taken)
+        calls = [way for way, t in zip(calls, times, strict=True) if t <= HOPELESS * best[way[0]]]
     return best
 
 
