@@ -18,7 +18,7 @@ from jaxrnn.graphs.program import Program
 
 
 class Delay(NamedTuple):
-    """The factors of a sum: `other`, and the part of the carry at `place`, which repeats `value`."""
+    """A sum's factors: `other`, and the part of the carry at `place`, which repeats `value`."""
 
     other: Node
     value: Node

@@ -21,7 +21,7 @@ def split(patch):
     generate = engine.generate.__wrapped__
 
     def set_sizes(**sizes):
-        choose, sizes = splitting.choose_sizes, {"threads": 64} | sizes
+        choose, sizes = splitting.choose_sizes, {"threads": 64, "runners": 1} | sizes
         patch(engine, "choose_sizes", lambda *args, **kw: choose(*args, **kw)._replace(**sizes))
         if sizes.get("members", 1) > 1:
             patch(splitting, "MEMBER_WEIGHTS", 1)

@@ -99,12 +99,15 @@ EVERY_OPTION = {
     "zoneout": 0.2,
     "recurrent_dropout": 0.2,
 }
-# A case, the dtype of its inputs, (tasks, members, packs), and whether it is reversed, time-major.
+# A case, the dtype of its inputs, its `Sizes` from the tasks on, and whether it is reversed and
+# time-major.
 CASES = [
     (Case("gru_before", (13,), 31, 5, 17), np.float32, (3, 2, 0), False),
     (Case("lstm", (67,), 9, 31, 33, cell_options=EVERY_OPTION), jnp.bfloat16, (1, 3, 1), True),
     (Case("elman", (1,), 3000, 1, 1), jnp.float16, (2, 1, 1), False),
     (Case("elman", (300,), 2, 3, 701), np.float32, (1, 1, 1), True),
+    (Case("lstm", (3,), 70, 21, 37), np.float32, (2, 3, 1, 1, 64, 3), False),  # A relay.
+    (Case("lstm", (2,), 9, 1801, 37), np.float32, (1, 2, 0), False),  # A large total.
     (Case("gru_before", (3,), 0, 5, 17), np.float32, (1, 1, 1), False),
     (Case("gru_before", (0,), 4, 5, 17), np.float32, (1, 1, 0), False),
 ]

@@ -25,10 +25,11 @@ train = jax.jit(jax.grad(lambda cell, x: jaxrnn.scan(cell, x, implementation="ke
 """
 
 
-@pytest.mark.sample(1)
+@pytest.mark.sample(2)
+@pytest.mark.parametrize("runners", [1, 2], ids=["team", "relay"])
 @pytest.mark.parametrize("spins", [0, job.SPINS], ids=["future", "spin"])
-def test_eight_threads_on_four_devices_get_the_same_bits(spins, patch, split):
-    split(tasks=3, members=2)
+def test_eight_threads_on_four_devices_get_the_same_bits(spins, runners, patch, split):
+    split(tasks=3, members=2, runners=runners)
     patch(job, "SPINS", spins)
     case = Case("lstm", batch=(20,), time=30, hidden=33)
     train = jax.jit(jax.grad(lambda layer: case.scan(layer, implementation="kernel")[1].sum()))

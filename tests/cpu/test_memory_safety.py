@@ -21,7 +21,7 @@ guarded = pytest.importorskip("tests.cpu.guarded", reason="guard pages need POSI
 def test_between_guard_pages_with_poisoned_results_and_a_small_stack(name):
     if not targets.runs_here(getattr(targets, name)):
         pytest.skip(f"this processor has no {name}")
-    assert "6 cases passed" in python("-m", "tests.cpu.guarded", name).stdout
+    assert "8 cases passed" in python("-m", "tests.cpu.guarded", name).stdout
 
 
 @pytest.mark.slow

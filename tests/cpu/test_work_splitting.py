@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.engines.cpu import compiler, engine, layout, loop, splitting, tiles
+from jaxrnn.engines.cpu import compiler, engine, layout, loop, splitting, tiles, totals
 from jaxrnn.graphs.vocabulary import Unsupported
 from tests.cases import Case, assert_close, assert_same_bits
 
@@ -16,7 +16,7 @@ from tests.cases import Case, assert_close, assert_same_bits
 @pytest.mark.parametrize("tasks", [1, 3, 40])
 def test_more_tasks_than_cores_or_rows(tasks, split):
     split(tasks=tasks)
-    Case("gru_before", batch=(5,), time=loop.SUMMING_CHUNK_TOKENS, hidden=5).check("kernel")
+    Case("gru_before", batch=(5,), time=loop.CHUNK_TOKENS, hidden=5).check("kernel")
 
 
 @pytest.mark.sample(1)
@@ -31,12 +31,42 @@ def test_teams_and_packing_change_no_bit(form, split):
         assert_same_bits(case.run(implementation="kernel"), alone)
 
 
+@pytest.mark.sample(2)
+@pytest.mark.parametrize(
+    ("form", "batch", "time", "tasks", "runners"),
+    [
+        ("lstm", (), 150, 1, 2),
+        ("gru_before", (layout.GROUP_ROWS + 3,), 9, 1, 3),
+        ("lstm", (5,), 40, 2, 4),
+        ("gru", (2,), 3, 1, 7),  # Most runners get no step.
+    ],
+)
+def test_a_relay_is_right_and_its_bits_do_not_depend_on_the_threads(
+    form, batch, time, tasks, runners, split
+):
+    case, results = Case(form, batch=batch, time=time, features=21, hidden=35), []
+    for threads in 1, 64:
+        split(tasks=tasks, members=runners, runners=runners, threads=threads)
+        results.append(case.run(implementation="kernel"))
+    assert_close(results[0], case.expected())
+    assert_same_bits(*results)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize("runners", [3, 1])
+def test_totals_that_are_packed_and_folded(runners, patch, split):
+    split(tasks=1, members=3, runners=runners, folds=1)
+    patch(totals, "LARGE_TOTAL", 0)
+    patch(totals, "FOLD_CHUNKS", 2)
+    Case("lstm", batch=(11,), time=200, features=21, hidden=19).check("kernel")
+
+
 def cost_of_an_lstm(hidden, backward):
     weights = 8 * hidden**2
     summed = backward * weights
     widths = 16 * hidden, 10 * hidden
     return splitting.Cost(
-        weights, weights // 2, summed, *widths, summed + 1000 * hidden, 8 * hidden, 160
+        weights, weights // 2, summed, *widths, summed + 1000 * hidden, 8 * hidden, 96
     )
 
 
@@ -52,13 +82,25 @@ def test_a_large_call_gets_most_of_the_cores(backward, rows, hidden, cores, monk
     assert sizes.tasks <= rows
     assert sizes.threads % sizes.members == 0
     assert 0.5 * cores <= sizes.threads <= min(cores, sizes.tasks * sizes.members)
-    assert sizes.tasks * cost.task_floats <= max(splitting.TASKS_FLOATS, 8000 * rows * hidden)
+    floats = sizes.tasks * sizes.runners * cost.task_floats
+    assert floats <= max(splitting.TASKS_FLOATS, 8000 * rows * hidden)
 
 
 @pytest.mark.parametrize("cores", [2, 64])
 def test_a_small_call_wakes_no_thread(cores, monkeypatch):
     monkeypatch.setattr(splitting, "count_cores", lambda: cores)
     assert splitting.choose_sizes(10, 2, cost_of_an_lstm(16, False)).threads == 1
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("cores", [2, 16])
+def test_one_long_row_gets_a_relay_if_its_cell_is_small(cores, backward, monkeypatch):
+    monkeypatch.setattr(splitting, "count_cores", lambda: cores)
+    small, large = (
+        splitting.choose_sizes(2000, 1, cost_of_an_lstm(hidden, backward)) for hidden in (64, 512)
+    )
+    assert 1 < small.runners == small.members <= 8  # More would only wait for the steps.
+    assert large.runners == 1 < large.members
 
 
 def test_cores_that_may_be_unequal_get_several_tasks_each(monkeypatch):
@@ -99,12 +141,12 @@ def test_each_model_of_an_ensemble_gets_its_own_answer(room, patch, split):
 def test_several_groups_of_several_chunks(split):
     split(tasks=1)
     case = Case("lstm", batch=(2 * layout.GROUP_ROWS + 3,), time=14, hidden=5)
-    assert case.live.sum() > 3 * loop.SUMMING_CHUNK_TOKENS
+    assert case.live.sum() > 3 * loop.CHUNK_TOKENS
     case.check("kernel", reverse=True)
 
 
 def test_one_long_row():
-    Case("gru", batch=(), time=3 * loop.SUMMING_CHUNK_TOKENS + 1, hidden=5).check("kernel")
+    Case("gru", batch=(), time=3 * loop.CHUNK_TOKENS + 1, hidden=5).check("kernel")
 
 
 def test_products_of_several_blocks():

@@ -15,7 +15,7 @@
     totals          and the sums over all tokens
     tiles, packing  the one matrix product, the form of its operands,
     dots            and its innermost step
-    team            how workers share all that
+    team, relay     how workers share all that
     handler, job    XLA's call of a kernel, and its threads
     row             the kernel for one row without XLA, which `jaxrnn.native` serves:
     row_loop        its way through the steps,

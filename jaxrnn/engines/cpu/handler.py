@@ -16,6 +16,7 @@ from llvmlite import ir
 from jaxrnn.engines import sharding
 from jaxrnn.engines.cpu import compiler, job, pointwise, xla_structs
 from jaxrnn.engines.cpu.code import ENTRY, Function, Struct
+from jaxrnn.engines.cpu.relay import Relay
 from jaxrnn.engines.cpu.targets import Target
 from jaxrnn.engines.cpu.team import SLOT_FLOATS, Team
 from jaxrnn.engines.cpu.values import BYTE, ELEMENTS, INT32, POINTER, Int, Pointer
@@ -36,6 +37,7 @@ class Sizes(NamedTuple):
         packs: 1 to pack the weights, or 0 to read in place those that can be.
         folds: 1 if the totals have so many terms that each needs a second part, or else 0.
         threads: The most that are to run workers at a time.
+        runners: As many as `members` if those take the chunks in turn, or 1 if they share each.
     """
 
     time: Any
@@ -45,6 +47,7 @@ class Sizes(NamedTuple):
     packs: Any = 1
     folds: Any = 0
     threads: Any = 1024
+    runners: Any = 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,8 +66,8 @@ class Buffer:
         return math.prod(size for size in self.shape if isinstance(size, int))
 
 
-# Where workers agree on who does what: first the whole crew, then each task's team.
-SLOTS = Buffer((2, "tasks", "members", SLOT_FLOATS))
+# Where workers agree on who does what: the whole crew, then each task's team, then its relay.
+SLOTS = Buffer((3, "tasks", "members", SLOT_FLOATS))
 
 
 class Worker(NamedTuple):
@@ -75,12 +78,16 @@ class Worker(NamedTuple):
     sizes: Sizes
     addresses: dict[Buffer, Pointer]
     task: Int
-    team: Team  # The workers of this task.
+    team: Team  # The workers that share a chunk.
+    members: Team  # The workers of this task.
     crew: Team  # All workers.
+    relay: Relay
 
     def own_part(self, buffer: Buffer) -> Pointer:
-        """This worker's part of a buffer that has one for each, or else its task's."""
+        """Of a buffer that has a part for each worker, each runner or each task."""
         number = self.crew.member if "members" in buffer.shape else self.task
+        if "runners" in buffer.shape:
+            number = self.task * self.sizes.runners + self.members.member % self.sizes.runners
         return self.addresses[buffer] + number * buffer.floats_per_part
 
 
@@ -132,7 +139,7 @@ class Kernel:
             count = models * math.prod(expected.dimensions(sizes))
             _advise_huge_pages(buffer.data, jnp.dtype(expected.dtype).itemsize * count)
         workers = models * sizes.tasks * sizes.members
-        with code.range(0, 2 * workers) as slot:
+        with code.range(0, 3 * workers) as slot:
             pointwise.zero(results[-1][1].data + slot * SLOT_FLOATS, SLOT_FLOATS)
 
         layout = job.layout(len(sizes), len(given))
@@ -158,9 +165,12 @@ class Kernel:
         }
         task, member = number // sizes.members, number % sizes.members
         crew = Team(addresses[SLOTS], workers, number)
-        team_slots = addresses[SLOTS] + (workers + task * sizes.members) * SLOT_FLOATS
-        team = Team(team_slots, sizes.members, member)
-        self.write_worker(Worker(code, self.target, sizes, addresses, task, team, crew))
+        slots = addresses[SLOTS] + (workers + task * sizes.members) * SLOT_FLOATS
+        members = Team(slots, sizes.members, member)
+        team = members.unless(sizes.runners > 1)
+        relay = Relay(slots + workers * SLOT_FLOATS, sizes.runners)
+        groups = team, members, crew, relay
+        self.write_worker(Worker(code, self.target, sizes, addresses, task, *groups))
 
 
 def _register(name: str, address: int) -> None:
@@ -228,6 +238,7 @@ def _check_types(frame: Struct, given: list[tuple[Buffer, Struct]]) -> tuple[Siz
             wanted = found.setdefault(size, actual) if isinstance(size, str) else size
             faults.append(actual.differs(wanted))
     faults += [found["tasks"] < 1, found["members"] < 1]
+    faults.append(found["runners"].differs(1) & found["runners"].differs(found["members"]))
     _fail_if(frame, _any(faults), "INVALID_ARGUMENT", "got an array of the wrong shape")
     return Sizes(*map(code.integer, Sizes(**found))), models.value
 

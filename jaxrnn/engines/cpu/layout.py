@@ -9,6 +9,13 @@ from jaxrnn.engines.cpu.tables import Per, Table
 GROUP_ROWS = 64
 """The most rows that a task takes through time together. It bounds the scratch memory."""
 
+# Who has a part of their own in each scratch buffer, and the tables in it.
+_OWNERS = {
+    ("tasks",): [Per.ROW],
+    ("tasks", "runners"): [Per.STEP_TOKEN, Per.CHUNK_TOKEN],
+    ("tasks", "members"): [Per.WORKER],
+}
+
 
 class Route(NamedTuple):
     """The operands that say which way to walk, and at which steps to stop."""
@@ -23,7 +30,7 @@ class Layout:
 
     Attributes:
         buffers: For each table, the buffer that it lies in.
-        offsets: For each in scratch memory, where it begins in its task's or its worker's part.
+        offsets: For each in scratch memory, where it begins in its owner's part.
     """
 
     def __init__(
@@ -41,14 +48,12 @@ class Layout:
         )
 
         self.offsets: dict[Table, int] = {}
-        own, shared = (
-            [t for t in plan.scratch if (t.per is Per.WORKER) == w] for w in (True, False)
-        )
-        self.scratch = (
-            Buffer(("tasks", "members", self._lay(own))),
-            Buffer(("tasks", self._lay(shared))),
-        )
-        self.buffers = dict.fromkeys(own, self.scratch[0]) | dict.fromkeys(shared, self.scratch[1])
+        self.buffers: dict[Table, Buffer] = {}
+        self.scratch: list[Buffer] = []
+        for owners, kinds in _OWNERS.items():
+            tables = [table for table in plan.scratch if table.per in kinds]
+            self.scratch.append(Buffer((*owners, self._lay(tables))))
+            self.buffers |= dict.fromkeys(tables, self.scratch[-1])
         for table in (
             arrays.weights + arrays.frames + arrays.residuals + arrays.outputs + arrays.saves
         ):

@@ -12,14 +12,13 @@ from jaxrnn.engines.cpu.plan import Stage, plan
 from jaxrnn.engines.cpu.products import Products, View
 from jaxrnn.engines.cpu.targets import Target
 from jaxrnn.engines.cpu.tokens import Span
-from jaxrnn.engines.cpu.totals import Totals
+from jaxrnn.engines.cpu.totals import Totals, is_large
 from jaxrnn.engines.cpu.walk import Walk
 from jaxrnn.graphs.program import Program, Rate
 
 CHUNK_TOKENS = 96  # Enough rows for a product to run at full speed.
-# A chunk should stay in cache, but each rewrites the totals, which may themselves not.
-SUMMING_CHUNK_TOKENS = 96
-LONG_CHUNK_TOKENS, LONG_FROM_TOTALS = 384, 2**19
+# A chunk should stay in cache, but each rewrites the totals, and a large one does not.
+LONG_CHUNK_TOKENS = 384
 
 
 class Form(NamedTuple):
@@ -57,9 +56,8 @@ class Generated:
     """
 
     def __init__(self, form: Form, multiplier: type[Products] = Products) -> None:
-        planned, summed = plan(form.program, form.dtypes), sum(s.size for s in form.program.sums)
-        chunk = SUMMING_CHUNK_TOKENS if summed else CHUNK_TOKENS
-        chunk = LONG_CHUNK_TOKENS if summed >= LONG_FROM_TOTALS else chunk
+        planned = plan(form.program, form.dtypes)
+        chunk = LONG_CHUNK_TOKENS if any(map(is_large, planned.totals)) else CHUNK_TOKENS
         arrays = planned.arrays
         views = {
             table: view for table, view in zip(arrays.weights, form.views, strict=True) if view
@@ -76,7 +74,7 @@ class Generated:
         threads = Buffer(("threads", 0))  # It only tells the kernel that size.
         written = Written(results, (layout.scratch, products.scratch, totals.scratch, threads))
         self.kernel = Kernel(form.name, form.target, operands, written, self._write)
-        self.cost = splitting.Cost.of(form.program, self.kernel, chunk)
+        self.cost = splitting.Cost.of(form.program, planned, self.kernel, chunk)
 
     def _write(self, worker: Worker) -> None:
         self.products.pack(worker)

@@ -5,8 +5,8 @@ at once. Stages before and after the carry's cycle cover a chunk of steps, and t
 Within a stage, a token's work is *sweeps* along the lanes, which keep their values in registers.
 What a norm's sum or a lookup gives can be had only by a sweep of the next *level*.
 
-Whatever must be in memory, but for the carry, is put there as early as can be. All else is computed by the first sweep
-that needs it.
+Whatever must be in memory, but for the carry, is put there as early as can be. All else is
+computed by the first sweep that needs it.
 """
 
 import dataclasses

@@ -17,6 +17,7 @@ from jaxrnn.engines.cpu import compiler, float_mode, targets
 from jaxrnn.engines.cpu.code import ENTRY, Function
 from jaxrnn.engines.cpu.handler import Buffer, Sizes, Worker
 from jaxrnn.engines.cpu.loop import Form
+from jaxrnn.engines.cpu.relay import Relay
 from jaxrnn.engines.cpu.row_loop import RowLoop, RowWalk
 from jaxrnn.engines.cpu.targets import Target
 from jaxrnn.engines.cpu.team import Alone
@@ -146,4 +147,5 @@ def _dtype(buffer: Buffer) -> np.dtype:
 
 def _worker(code: Function, target: Target, time: Index, addresses: Any) -> Worker:
     sizes = Sizes(*map(code.integer, _SIZES._replace(time=time)))
-    return Worker(code, target, sizes, addresses, code.integer(0), Alone(code), Alone(code))
+    groups = *[Alone(code)] * 3, Relay(code.null(), sizes.runners)
+    return Worker(code, target, sizes, addresses, code.integer(0), *groups)

@@ -2,7 +2,8 @@
 
 Tasks take ranges of rows and never meet, but each reads all the weights at every step, and keeps
 totals of its own. The members of a task's team split the weights instead, and meet at every
-product. So small cells get tasks, and large cells with few rows get teams.
+product. As a relay they split the time, and gain only on what lies outside the steps. So many rows
+get tasks. Few rows get a team if the cell is large, and a relay if it is small.
 
 The choice depends on the sizes and the number of cores alone, and never on timing. Times are in
 multiply-adds. Their constants were fitted on two cores; how they grow with more is reasoned.
@@ -16,6 +17,8 @@ from typing import NamedTuple
 import jax
 
 from jaxrnn.engines.cpu.handler import Kernel, Sizes
+from jaxrnn.engines.cpu.plan import Plan
+from jaxrnn.engines.cpu.tokens import relay_tokens
 from jaxrnn.engines.cpu.totals import FOLD_CHUNKS
 from jaxrnn.graphs.flat import is_elementwise
 from jaxrnn.graphs.program import Program, Rate
@@ -23,6 +26,7 @@ from jaxrnn.graphs.program import Program, Rate
 ELEMENTWISE = 8  # One value of an elementwise operation, on average.
 WAKING = 600_000  # Waking a thread. Each further one costs a quarter, as the others work meanwhile.
 MEETING = 30_000  # A step's meetings in a team of two. They cost as much again with each doubling.
+BATON = 10_000  # Passing a relay's carry on to the next runner.
 HANDOVER = 12  # Passing one value to another core.
 TOTAL = 100  # Starting one value of a task's totals in fresh memory, and adding it to the others.
 MEMBER_WEIGHTS = 32_768  # With fewer recurrent weights for each, members do not share the steps.
@@ -47,8 +51,8 @@ class Cost(NamedTuple):
         recurrent: How many of those are in the products of its steps.
         summed: How many values its totals have.
         elementwise: How many values it computes for each token, outside products.
-        multiplied: How many values go into the products and the totals, or come out, for each token.
-        task_floats: The memory of each task.
+        multiplied: How many values of each token go into or out of the products and the totals.
+        task_floats: The memory of each task, or each runner.
         token_floats: That of each step of each row.
         chunk_tokens: How many tokens are added to the totals at a time.
     """
@@ -63,14 +67,14 @@ class Cost(NamedTuple):
     chunk_tokens: int
 
     @classmethod
-    def of(cls, program: Program, kernel: Kernel, chunk_tokens: int) -> "Cost":
-        rates, buffers = program.rates(), jax.tree.leaves((kernel.operands, kernel.results))
-        products = [one for one in rates if one.op == "product"]
+    def of(cls, program: Program, plan: Plan, kernel: Kernel, chunk_tokens: int) -> "Cost":
+        buffers = jax.tree.leaves((kernel.operands, kernel.results))
+        products = {one.node: stage.rate for stage in plan.stages for one in stage.products}
         return cls(
             sum(one.operands[1].size for one in products),
-            sum(one.operands[1].size for one in products if rates[one] is Rate.STEP),
+            sum(one.operands[1].size for one in products if products[one] is Rate.STEP),
             sum(one.size for one in program.sums),
-            sum(one.size for one in rates if is_elementwise(one)),
+            sum(one.size for one in program.nodes() if is_elementwise(one)),
             sum(one.size + one.operands[0].size for one in products)
             + sum(term.size for one in program.sums if one.op == "outer" for term in one.operands),
             sum(buffer.floats_per_part for buffer in buffers if "tasks" in buffer.shape),
@@ -102,11 +106,11 @@ def choose_sizes(time: int, rows: int, cost: Cost, models: int = 1) -> Sizes:
     # Packed weights are a quarter faster to read for one row, and a twentieth for many.
     packs = time * (rows + 16) >= 320
     folds = cost.summed > 0 and time * rows > FOLD_CHUNKS * cost.chunk_tokens
+    most = _most_tasks(time, rows, cost, models)
     ways = (
-        Sizes(time, rows, tasks, members, int(packs), int(folds), threads)
-        for tasks, members, threads in _ways(
-            min(rows, _most_tasks(time, rows, cost, models)), models
-        )
+        Sizes(time, rows, tasks, members, int(packs), int(folds), threads, runners)
+        for tasks, members, threads in _ways(min(rows, most), models)
+        for runners in sorted({1, members if tasks * members <= most else 1})
     )
     return min(ways, key=lambda sizes: estimate(sizes, cost, models))
 
@@ -118,20 +122,33 @@ def fit_side_by_side(time: int, rows: int, cost: Cost, models: int) -> bool:
 
 def estimate(sizes: Sizes, cost: Cost, models: int = 1) -> float:
     """The time of a call."""
-    rows, members = -(-sizes.batch // sizes.tasks), sizes.members
-    stepping = min(members, cost.step_members)
+    task = _time_of_task(sizes, cost)
+    turns = -(-models * sizes.tasks // (sizes.threads // sizes.members))
+    late = LATENESS if sizes.threads >= UNEQUAL_FROM_CORES else 0
+    adding = TOTAL * cost.summed * models * (sizes.tasks * sizes.runners - 1) / sizes.threads
+    waking = WAKING * (sizes.threads + 2) / 4 if sizes.threads > 1 else 0
+    return (turns + late) * task + adding + waking
+
+
+def _time_of_task(sizes: Sizes, cost: Cost) -> float:
+    rows, runners = -(-sizes.batch // sizes.tasks), sizes.runners
+    team = sizes.members // runners
+    stepping = min(team, cost.step_members)
     share = cost.recurrent / stepping
     reading = next(rows for weights, rows in READING.items() if share <= weights)
     step = math.hypot(rows, reading) * share + rows * ELEMENTWISE * cost.elementwise / stepping
-    step += rows * (cost.weights - cost.recurrent + cost.summed) / members
-    step += MEETING * math.log2(stepping) + rows * HANDOVER * cost.multiplied * (1 - 1 / members)
-    task = sizes.time * step + TOTAL * cost.summed / members
+    step += MEETING * math.log2(stepping) + rows * HANDOVER * cost.multiplied * (1 - 1 / team)
+    rest = rows * (cost.weights - cost.recurrent + cost.summed) / team
+    start = TOTAL * cost.summed / team
+    if runners == 1:
+        return start + sizes.time * (step + rest)
 
-    turns = -(-models * sizes.tasks // (sizes.threads // members))
-    late = LATENESS if sizes.threads >= UNEQUAL_FROM_CORES else 0
-    adding = TOTAL * cost.summed * models * (sizes.tasks - 1) / sizes.threads
-    waking = WAKING * (sizes.threads + 2) / 4 if sizes.threads > 1 else 0
-    return (turns + late) * task + adding + waking
+    # Either the runners are always busy, or the steps are.
+    tokens = min(cost.chunk_tokens - rows, relay_tokens(sizes.time * rows, runners))
+    steps = min(sizes.time, max(tokens, 0) // rows + 1)
+    chunks = max(runners, math.ceil(sizes.time / max(steps, 1)))
+    all_busy = math.ceil(chunks / runners) * (step + rest) + (runners - 1) * step
+    return start + max(steps * all_busy, sizes.time * step + steps * rest) + chunks * BATON
 
 
 def _ways(most_tasks: int, models: int) -> Iterator[tuple[int, int, int]]:

@@ -8,6 +8,7 @@ up. A part computes the same bits whoever runs it.
 """
 
 import contextlib
+import copy
 import os
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -42,6 +43,12 @@ class Team:
         if "next_part" not in self._code.module.globals:
             _define_next_part(self._code.module)
 
+    def unless(self, alone: Int) -> "Team":
+        """This team, or one of this member alone. The phases of the two are counted together."""
+        other = copy.copy(self)
+        other._size = self._code.choose(alone, 1, self._size)
+        return other
+
     @contextlib.contextmanager
     def phase(self, most_parts: Index) -> Iterator[Part]:
         """Loops over the parts that this member gets."""
@@ -51,7 +58,7 @@ class Team:
             return
         count = self._size.at_most(self._most).at_most(most_parts)
         count, part = code.choose(count > 0, count, 1), code.variable(0)
-        self._phases.value += 1
+        self._phases.value += (self._size > 1).as_count()
 
         def take_next(finished: Index, if_alone: int) -> None:
             part.value = if_alone
@@ -92,6 +99,20 @@ class Alone(Team):
         yield
 
 
+def wait_for(counter: Pointer, least: Int) -> None:
+    """Until another member, which is at work, has counted this far."""
+    _spin(counter, least, SPINS)
+    with counter.code.while_(lambda: counter.atomic_load() < least):
+        if hasattr(os, "sched_yield"):
+            counter.code.call("sched_yield", INT32)
+
+
+def _spin(counter: Pointer, least: Int, looks: Index) -> None:
+    looked = counter.code.variable(0)
+    with counter.code.while_(lambda: (counter.atomic_load() < least) & (looked.value < looks)):
+        looked.value += 1
+
+
 def _define_next_part(module: Any) -> None:
     """Marks a part as done, and claims another. If none is left, waits, and returns −1."""
     code = Function(module, "next_part", INT64, [POINTER, *[INT64] * 4])
@@ -108,22 +129,14 @@ def _define_next_part(module: Any) -> None:
     def pending(part: Int) -> Int:
         return done(part).atomic_load() < 2 * phase
 
-    def wait(part: Int, looks: Index) -> None:
-        looked = code.variable(0)
-        with code.while_(lambda: pending(part) & (looked.value < looks)):
-            looked.value += 1
-
     with code.when(finished >= 0):
         done(finished).atomic_store(2 * phase + finished.differs(member).as_count())
     with code.range(member, member + count) as turn:
         part = turn % count
         expected = part.differs(member) & (done(part).atomic_load() % 2).equals(0)
-        wait(part, code.choose(expected, PATIENCE, 0))
+        _spin(done(part), 2 * phase, code.choose(expected, PATIENCE, 0))
         with code.when(pending(part)), code.when(claimed(part).atomic("max", phase) < phase):
             code.finish(part)
     with code.range(0, count) as part:
-        wait(part, SPINS)
-        with code.while_(lambda: pending(part)):
-            if hasattr(os, "sched_yield"):
-                code.call("sched_yield", INT32)
+        wait_for(done(part), 2 * phase)
     code.finish(code.integer(-1))

@@ -10,7 +10,7 @@ Tokens are numbered without gaps, so products see dense matrices and padding cos
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxrnn.engines.cpu.handler import Worker
 from jaxrnn.engines.cpu.layout import GROUP_ROWS, Layout
@@ -32,6 +32,11 @@ class Span(NamedTuple):
 class Token(NamedTuple):
     t: Int
     row: Int
+
+
+def relay_tokens(tokens: Any, runners: Any) -> Any:
+    """Enough for a chunk in a relay. Each runner should get several, as some idle at both ends."""
+    return tokens // (6 * runners) + 11
 
 
 class Tokens:
@@ -58,11 +63,18 @@ class Tokens:
 
     @contextlib.contextmanager
     def chunks(self, group: Rows) -> Iterator[Span]:
-        """Loops over the chunks of a group. A chunk takes steps while one more is sure to fit."""
-        code, time = self._code, self._worker.sizes.time
+        """Loops over the chunks of a group. A chunk takes steps while one more is sure to fit.
+
+        There is at least one for each runner, even if it is empty, as that starts their totals.
+        """
+        code, time, runners = self._code, self._worker.sizes.time, self._worker.sizes.runners
         down, room = self._down, self._layout.chunk_tokens - group.size
-        walked = code.variable(0)
-        with code.until(lambda: walked.value >= time):
+        room = code.choose(
+            runners > 1, room.at_most(relay_tokens(time * group.size, runners)), room
+        )
+        walked, chunks = code.variable(0), code.variable(0)
+        with code.until(lambda: (walked.value >= time) & (chunks.value >= runners)):
+            chunks.value += 1
             tokens, steps = code.variable(0), code.variable(0)
             with code.while_(lambda: (walked.value < time) & (tokens.value <= room)):
                 t, before = code.choose(down, time - 1 - walked.value, walked.value), tokens.value

@@ -1,12 +1,13 @@
 """A program's sums, which grow chunk by chunk while their terms are in cache.
 
-Each task has its own, and JAX adds them up in order, so the bits never depend on timing.
+Each runner of each task has its own, and JAX adds them up in order, so no bit depends on timing.
 
 No running sum has more than a few hundred terms: a chunk's tokens are summed from zero and then
 added to the total, and in a long call the total is *folded* into a second one from time to time.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -24,7 +25,7 @@ from jaxrnn.engines.cpu.values import Int, Pointer
 from jaxrnn.engines.cpu.walk import Walk
 
 FOLD_CHUNKS = 64
-LARGE = 2**18
+LARGE_TOTAL = 2**18  # From so many values on, it pays to pack the terms of a total.
 
 
 class Totals:
@@ -37,7 +38,7 @@ class Totals:
 
     def __init__(self, totals: Sequence[Total], target: Target, chunk_tokens: int) -> None:
         self._totals, self._chunk_tokens = totals, chunk_tokens
-        shapes = [("tasks", _rows(total), _panels(total) * PANEL) for total in totals]
+        shapes = [("tasks", "runners", _rows(total), _panels(total) * PANEL) for total in totals]
         self.results = tuple((Buffer(shape), Buffer(("folds", *shape))) for shape in shapes)
         self._forms = [Format.of(total.rounding, target) for total in totals]
 
@@ -51,12 +52,13 @@ class Totals:
 
     def gather(self, results: Sequence[tuple[Array, Array]]) -> list[Array]:
         """Adds up the tasks' totals, once the kernel has run."""
-        return [
-            functools.reduce(jnp.add, [part for parts in (*folded, rest) for part in parts])[
-                :, : total.cotangents.width
-            ]
-            for total, (rest, folded) in zip(self._totals, results, strict=True)
-        ]
+
+        def add_up(total: Total, rest: Array, folded: Array) -> Array:
+            flat = (array.reshape(-1, *rest.shape[-2:]) for array in (*folded, rest))
+            parts = itertools.chain.from_iterable(flat)
+            return functools.reduce(jnp.add, parts)[:, : total.cotangents.width]
+
+        return [add_up(t, *arrays) for t, arrays in zip(self._totals, results, strict=True)]
 
     def start(self, walk: Walk) -> None:
         """Products read whole panels, but sweeps write only the width of a line."""
@@ -67,14 +69,20 @@ class Totals:
 
     def add(self, walk: Walk, tokens: Int) -> None:
         """Adds a chunk's tokens to the totals. The first chunk starts them from zero."""
+        if self._totals:
+            worker = walk.worker
+            with worker.relay.adding() as (runner, chunks):
+                self._add(walk, tokens, worker.task * worker.sizes.runners + runner, chunks)
+
+    def _add(self, walk: Walk, tokens: Int, owner: Int, chunks: Int) -> None:
         worker, code = walk.worker, walk.worker.code
-        chunks = code.count_passes()
         afresh = chunks.equals(0)
         for total, form, buffers in zip(self._totals, self._forms, self.results, strict=True):
             rows, panels = _rows(total), _panels(total)
             with worker.team.phase(panels) as part:
                 first, stop = part.of(panels)
-                out, folded = (Matrix(worker.own_part(b), panels * PANEL, PANEL) for b in buffers)
+                starts = (worker.addresses[b] + owner * b.floats_per_part for b in buffers)
+                out, folded = (Matrix(start, panels * PANEL, PANEL) for start in starts)
                 right = walk.matrix(total.cotangents, PANEL).from_(0, first)
                 if total.values is None:
                     left = Matrix(code.constant(np.float32(1).tobytes()), 0, 0)
@@ -117,7 +125,7 @@ class Totals:
 
 
 def is_large(total: Total) -> bool:
-    return total.values is not None and _rows(total) * total.cotangents.width >= LARGE
+    return total.values is not None and _rows(total) * total.cotangents.width >= LARGE_TOTAL
 
 
 def _fold(total: Pointer, folded: Pointer, afresh: Int) -> None:

@@ -13,6 +13,7 @@ from jaxrnn.engines.cpu.tables import Per, Place, Table
 from jaxrnn.engines.cpu.tiles import Matrix
 from jaxrnn.engines.cpu.tokens import Rows, Span, Tokens
 from jaxrnn.engines.cpu.values import Index, Int, Pointer
+from jaxrnn.graphs.program import Rate
 
 
 class Position(NamedTuple):
@@ -44,13 +45,15 @@ class Walk:
     @contextlib.contextmanager
     def chunks(self) -> Iterator[Span]:
         """Loops over all chunks. Moves the carry, and zeroes the padding of what is written."""
-        team, arrays = self.worker.team, self._layout.plan.arrays
+        team, relay, arrays = self.worker.members, self.worker.relay, self._layout.plan.arrays
         with self._tokens.groups() as self._group:
             with team.range(self._group.size) as slot:
                 for outside, inside, width in self._carry_lines(self._layout.carry_in, slot):
                     pointwise.copy(outside, inside, width)
-            with self._tokens.chunks(self._group) as chunk:
+            with self._tokens.chunks(self._group) as chunk, relay.turn():
                 yield chunk
+            if any(stage.rate is Rate.STEP for stage in self._layout.plan.stages):
+                relay.wait_for_steps()
             with team.range(self._group.size) as slot:
                 for outside, inside, width in self._carry_lines(self._layout.carry_out, slot):
                     pointwise.copy(inside, outside, width)
@@ -59,7 +62,12 @@ class Walk:
     @contextlib.contextmanager
     def steps(self, chunk: Span, members: int) -> Iterator[Span]:
         """Loops over a chunk's steps, whose work is shared among at most some members."""
-        with self.worker.team.at_most(members), self._tokens.steps(chunk) as step:
+        worker = self.worker
+        with (
+            worker.relay.stepping(),
+            worker.team.at_most(members),
+            self._tokens.steps(chunk) as step,
+        ):
             yield step
 
     def work(self, work: Sequence[Sweep | InMemory], tokens: Span) -> None:
@@ -105,7 +113,7 @@ class Walk:
         code, (first, count) = self._code, self._group
         with (
             code.when(self._tokens.any_padding()),
-            self.worker.team.range(self.worker.sizes.time) as t,
+            self.worker.members.range(self.worker.sizes.time) as t,
             code.range(first, first + count) as row,
             code.when(~self._tokens.is_live(t, row)),
         ):
