@@ -108,7 +108,7 @@ class _Planner:
         # A tiny step mostly waits for its own chain of operations. The processor can take the
         # inputs' products meanwhile, so they stay in the step.
         products = [one for one in self._rates if one.op == "product"]
-        tiny = sum(one.operands[1].size for one in products) <= SMALL_MATRIX
+        tiny = sum(one.operands[1].size for one in products) <= SMALL_MATRIX // 2
         waits = any(self._rates[one] is Rate.STEP for one in products)
         self._earliest = Rate.STEP if tiny and waits else Rate.BEFORE
         kinds = Per.CALL, Per.ROW, Per.FRAME, Per.RESIDUAL, None, Per.FRAME, Per.RESIDUAL, None

@@ -26,7 +26,7 @@ from jaxrnn.graphs.program import Program, Rate
 ELEMENTWISE = 8  # One value of an elementwise operation, on average.
 WAKING = 600_000  # Waking a thread. Each further one costs a quarter, as the others work meanwhile.
 MEETING = 30_000  # A step's meetings in a team of two. They cost as much again with each doubling.
-BATON = 10_000  # Passing a relay's carry on to the next runner.
+BATON = 5_000  # Passing a row's carry on to the next runner, and as much again for the signal.
 HANDOVER = 12  # Passing one value to another core.
 TOTAL = 100  # Starting one value of a task's totals in fresh memory, and adding it to the others.
 MEMBER_WEIGHTS = 32_768  # With fewer recurrent weights for each, members do not share the steps.
@@ -148,7 +148,8 @@ def _time_of_task(sizes: Sizes, cost: Cost) -> float:
     steps = min(sizes.time, max(tokens, 0) // rows + 1)
     chunks = max(runners, math.ceil(sizes.time / max(steps, 1)))
     all_busy = math.ceil(chunks / runners) * (step + rest) + (runners - 1) * step
-    return start + max(steps * all_busy, sizes.time * step + steps * rest) + chunks * BATON
+    passing = chunks * BATON * (1 + rows)
+    return start + max(steps * all_busy, sizes.time * step + steps * rest) + passing
 
 
 def _ways(most_tasks: int, models: int) -> Iterator[tuple[int, int, int]]:
