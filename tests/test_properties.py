@@ -22,7 +22,7 @@ def around(*boundaries):
 
 WIDTHS = around(1, 4, 8, targets.PANEL, pointwise.LANES, 48, 64, 128) | st.integers(1, 140)
 ROWS = around(1, 4, 6, 12, layout.GROUP_ROWS) | st.integers(1, 20)
-STEPS = st.integers(1, 12) | around(loop.CHUNK_TOKENS, loop.SUMMING_CHUNK_TOKENS)
+STEPS = st.integers(1, 12) | around(loop.CHUNK_TOKENS, loop.CHUNK_TOKENS)
 RATES = st.sampled_from([0, 0.3])
 # These are smooth: at a kink, the last bit of rounding may change a gradient.
 ACTIVATIONS = st.sampled_from([jnp.tanh, jax.nn.soft_sign, jax.nn.sigmoid, jnp.sin])

@@ -18,7 +18,7 @@ from jaxrnn.graphs.program import Program, Rate
 
 CHUNK_TOKENS = 96  # Enough rows for a product to run at full speed.
 # A chunk should stay in cache, but each rewrites the totals, and a large one does not.
-LONG_CHUNK_TOKENS = 384
+LONG_CHUNK_TOKENS = 256
 
 
 class Form(NamedTuple):

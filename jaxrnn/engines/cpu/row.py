@@ -147,5 +147,5 @@ def _dtype(buffer: Buffer) -> np.dtype:
 
 def _worker(code: Function, target: Target, time: Index, addresses: Any) -> Worker:
     sizes = Sizes(*map(code.integer, _SIZES._replace(time=time)))
-    groups = *[Alone(code)] * 3, Relay(code.null(), sizes.runners)
-    return Worker(code, target, sizes, addresses, code.integer(0), *groups)
+    alone, relay = Alone(code), Relay(code.null(), sizes.runners)
+    return Worker(code, target, sizes, addresses, code.integer(0), alone, alone, alone, relay)

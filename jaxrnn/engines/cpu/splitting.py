@@ -145,7 +145,7 @@ def _time_of_task(sizes: Sizes, cost: Cost) -> float:
 
     # Either the runners are always busy, or the steps are.
     tokens = min(cost.chunk_tokens - rows, relay_tokens(sizes.time * rows, runners))
-    steps = min(sizes.time, max(tokens, 0) // rows + 1)
+    steps = min(sizes.time, max(tokens, 0) // max(rows, 1) + 1)
     chunks = max(runners, math.ceil(sizes.time / max(steps, 1)))
     all_busy = math.ceil(chunks / runners) * (step + rest) + (runners - 1) * step
     passing = chunks * BATON * (1 + rows)

@@ -9,14 +9,14 @@ added to the total, and in a long call the total is *folded* into a second one f
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxrnn.engines.cpu import packing, pointwise, tiles
-from jaxrnn.engines.cpu.handler import Buffer
+from jaxrnn.engines.cpu.handler import Buffer, Worker
 from jaxrnn.engines.cpu.packing import Format
 from jaxrnn.engines.cpu.plan import Total
 from jaxrnn.engines.cpu.targets import PANEL, Target
@@ -26,6 +26,7 @@ from jaxrnn.engines.cpu.walk import Walk
 
 FOLD_CHUNKS = 64
 LARGE_TOTAL = 2**18  # From so many values on, it pays to pack the terms of a total.
+PACKED_PANELS = 8  # Of cotangents, at a time. They stay in cache until they are used.
 
 
 class Totals:
@@ -43,11 +44,10 @@ class Totals:
         self._forms = [Format.of(total.rounding, target) for total in totals]
 
         pairs = zip(totals, self._forms, strict=True)
-        packed = [(total, form) for total, form in pairs if form.rounds or is_large(total)]
+        packed = [(total, form) for total, form in pairs if _is_packed(total, form)]
         self._depth = max((form.room(chunk_tokens) + 1 for _, form in packed), default=0)
         self._stride = (max((count_panels(_rows(t)) for t, _ in packed), default=0) | 1) * PANEL
-        widest = max((_panels(total) for total, _ in packed), default=0) * PANEL
-        floats = (self._depth + PANEL) * self._stride, self._depth * widest
+        floats = (self._depth + PANEL) * self._stride, self._depth * PACKED_PANELS * PANEL
         self.scratch = [Buffer(("tasks", "members", n * bool(packed))) for n in floats]
 
     def gather(self, results: Sequence[tuple[Array, Array]]) -> list[Array]:
@@ -83,17 +83,13 @@ class Totals:
                 first, stop = part.of(panels)
                 starts = (worker.addresses[b] + owner * b.floats_per_part for b in buffers)
                 out, folded = (Matrix(start, panels * PANEL, PANEL) for start in starts)
-                right = walk.matrix(total.cotangents, PANEL).from_(0, first)
-                if total.values is None:
-                    left = Matrix(code.constant(np.float32(1).tobytes()), 0, 0)
-                elif form.rounds or is_large(total):
-                    operands = walk.matrix(total.values, 1), right
-                    left, right = self._pack(walk, form, *operands, tokens, rows, stop - first)
-                else:
-                    left = walk.matrix(total.values, 1).transposed()
-                own, sizes = out.from_(0, first), (rows, form.words(tokens), stop - first)
-                start = tiles.zeros(code).if_(afresh, own)
-                tiles.multiply(worker.target, form.per_word, own, start, left, right, *sizes)
+                start = tiles.zeros(code).if_(afresh, out)
+                for left, right, some, count in self._operands(
+                    walk, total, form, tokens, first, stop
+                ):
+                    views = out.from_(0, some), start.from_(0, some), left, right
+                    sizes = rows, form.words(tokens), count
+                    tiles.multiply(worker.target, form.per_word, *views, *sizes)
                 with (
                     code.when((worker.sizes.folds > 0) & (chunks % FOLD_CHUNKS).equals(0)),
                     code.range(0, rows) as row,
@@ -101,27 +97,44 @@ class Totals:
                 ):
                     _fold(out.at(row, panel), folded.at(row, panel), afresh)
 
-    def _pack(
-        self,
-        walk: Walk,
-        form: Format,
-        values: Matrix,
-        cotangents: Matrix,
-        tokens: Int,
-        rows: int,
-        panels: Int,
-    ) -> tuple[Matrix, Matrix]:
-        """Both operands, with the tokens as their depth."""
-        worker, (left, right) = walk.worker, map(walk.worker.own_part, self.scratch)
-        packed = Matrix(right, PANEL, self._depth * PANEL)
-        packing.pack(worker.target, form, packed, cotangents, tokens, panels * PANEL)
+    def _operands(
+        self, walk: Walk, total: Total, form: Format, tokens: Int, first: Int, stop: Int
+    ) -> Iterator[tuple[Matrix, Matrix, Int, Int]]:
+        """Yields both, with the tokens as their depth, and which panels the right one holds."""
+        worker, code = walk.worker, walk.worker.code
+        cotangents = walk.matrix(total.cotangents, PANEL)
+        if total.values is None:
+            left = Matrix(code.constant(np.float32(1).tobytes()), 0, 0)
+        elif _is_packed(total, form):
+            left = self._packed(worker, form, walk.matrix(total.values, 1), tokens, _rows(total))
+        else:
+            left = walk.matrix(total.values, 1).transposed()
+        if not _is_packed(total, form):
+            yield left, cotangents.from_(0, first), first, stop - first
+            return
+        right = Matrix(worker.own_part(self.scratch[1]), PANEL, self._depth * PANEL)
+        with code.range(first, stop, PACKED_PANELS) as some:
+            count = (stop - some).at_most(PACKED_PANELS)
+            source = cotangents.from_(0, some)
+            packing.pack(worker.target, form, right, source, tokens, count * PANEL)
+            yield left, right, some, count
+
+    def _packed(
+        self, worker: Worker, form: Format, values: Matrix, tokens: Int, rows: int
+    ) -> Matrix:
+        """The transpose of some tokens' values."""
+        scratch = worker.own_part(self.scratch[0])
         if form.per_word > 1:  # It is the tokens that pair up in a word.
-            lines = Matrix(left, self._stride, PANEL)
+            lines = Matrix(scratch, self._stride, PANEL)
             packing.pack(worker.target, form, lines, values, tokens, rows)
-            return Matrix(left, 1, self._stride), packed
-        lines = Matrix(left, (count_panels(self._chunk_tokens) | 1) * PANEL, PANEL)
+            return Matrix(scratch, 1, self._stride)
+        lines = Matrix(scratch, (count_panels(self._chunk_tokens) | 1) * PANEL, PANEL)
         packing.pack(worker.target, form, lines, values, rows, tokens, transposed=True)
-        return lines._replace(column_stride=1), packed
+        return lines._replace(column_stride=1)
+
+
+def _is_packed(total: Total, form: Format) -> bool:
+    return form.rounds or is_large(total)
 
 
 def is_large(total: Total) -> bool:
