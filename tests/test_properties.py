@@ -22,7 +22,7 @@ def around(*boundaries):
 
 WIDTHS = around(1, 4, 8, targets.PANEL, pointwise.LANES, 48, 64, 128) | st.integers(1, 140)
 ROWS = around(1, 4, 6, 12, layout.GROUP_ROWS) | st.integers(1, 20)
-STEPS = st.integers(1, 12) | around(loop.CHUNK_TOKENS, loop.CHUNK_TOKENS)
+STEPS = st.integers(1, 12) | around(loop.CHUNK_TOKENS, 2 * loop.CHUNK_TOKENS)
 RATES = st.sampled_from([0, 0.3])
 # These are smooth: at a kink, the last bit of rounding may change a gradient.
 ACTIVATIONS = st.sampled_from([jnp.tanh, jax.nn.soft_sign, jax.nn.sigmoid, jnp.sin])
@@ -80,7 +80,7 @@ def one_unit(form, activation_fn, dtype):
 def test_the_engines_agree(monkeypatch, make_case, dtype, options, cores):
     jax.clear_caches()
     monkeypatch.setattr(splitting, "count_cores", lambda: cores)
-    for overhead in "WAKING", "TOTAL":  # So that even a small call is split.
+    for overhead in "WAKING", "TOTAL", "BATON":  # So that even a small call is split.
         monkeypatch.setattr(splitting, overhead, 0)
 
     @functools.partial(jax.jit, static_argnums=0)
