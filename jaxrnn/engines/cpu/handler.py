@@ -79,7 +79,7 @@ class Worker(NamedTuple):
     addresses: dict[Buffer, Pointer]
     task: Int
     team: Team  # The workers that share a chunk.
-    members: Team  # The workers of this task.
+    task_crew: Team  # The workers of this task.
     crew: Team  # All workers.
     relay: Relay
 
@@ -87,7 +87,7 @@ class Worker(NamedTuple):
         """Of a buffer that has a part for each worker, each runner or each task."""
         number = self.crew.member if "members" in buffer.shape else self.task
         if "runners" in buffer.shape:
-            number = self.task * self.sizes.runners + self.members.member % self.sizes.runners
+            number = self.task * self.sizes.runners + self.task_crew.member % self.sizes.runners
         return self.addresses[buffer] + number * buffer.floats_per_part
 
 
@@ -166,10 +166,10 @@ class Kernel:
         task, member = number // sizes.members, number % sizes.members
         crew = Team(addresses[SLOTS], workers, number)
         slots = addresses[SLOTS] + (workers + task * sizes.members) * SLOT_FLOATS
-        members = Team(slots, sizes.members, member)
-        team = members.unless(sizes.runners > 1)
+        task_crew = Team(slots, sizes.members, member)
+        team = task_crew.alone_if(sizes.runners > 1)
         relay = Relay(slots + workers * SLOT_FLOATS, sizes.runners)
-        groups = team, members, crew, relay
+        groups = team, task_crew, crew, relay
         self.write_worker(Worker(code, self.target, sizes, addresses, task, *groups))
 
 

@@ -33,9 +33,7 @@ class Layout:
         offsets: For each in scratch memory, where it begins in its owner's part.
     """
 
-    def __init__(
-        self, plan: Plan, *, time_major: bool, chunk_tokens: int, group_rows: int = GROUP_ROWS
-    ) -> None:
+    def __init__(self, plan: Plan, *, time_major: bool, chunk_tokens: int, group_rows: int) -> None:
         assert chunk_tokens >= group_rows, "a chunk must have room for one step"
         self.group_rows = group_rows
         self.plan, self.time_major, self.chunk_tokens = plan, time_major, chunk_tokens

@@ -17,7 +17,7 @@ from jaxrnn.engines.cpu.walk import Walk
 from jaxrnn.graphs.program import Program, Rate
 
 CHUNK_TOKENS = 96  # Enough rows for a product to run at full speed.
-# A chunk should stay in cache, but each rewrites the totals, and a large one does not.
+# Each chunk rewrites the totals. If those outgrow the cache, it pays to have fewer chunks.
 LONG_CHUNK_TOKENS = 256
 
 

@@ -43,10 +43,10 @@ class Team:
         if "next_part" not in self._code.module.globals:
             _define_next_part(self._code.module)
 
-    def unless(self, alone: Int) -> "Team":
-        """This team, or one of this member alone. The phases of the two are counted together."""
+    def alone_if(self, condition: Int) -> "Team":
+        """This team, or one of this member alone. The two share a count of phases."""
         other = copy.copy(self)
-        other._size = self._code.choose(alone, 1, self._size)
+        other._size = self._code.choose(condition, 1, self._size)
         return other
 
     @contextlib.contextmanager
@@ -58,7 +58,7 @@ class Team:
             return
         count = self._size.at_most(self._most).at_most(most_parts)
         count, part = code.choose(count > 0, count, 1), code.variable(0)
-        self._phases.value += (self._size > 1).as_count()
+        self._phases.value += (self._size > 1).as_count()  # Only those that every member runs.
 
         def take_next(finished: Index, if_alone: int) -> None:
             part.value = if_alone

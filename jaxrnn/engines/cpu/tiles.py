@@ -10,7 +10,6 @@ neighbours in depth. The depth counts words.
 
 import functools
 import itertools
-import operator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -134,7 +133,7 @@ def multiply_row(
     groups = -(-panels // widest)
     for first, stop in itertools.pairwise(panels * group // groups for group in range(groups + 1)):
         own = range(first, stop)
-        strands = max(1, min(depth, widest // len(own)))
+        strands = min(depth, widest // len(own))
         sums = [
             {panel: code.variable(view.at(0, panel).load_vector(PANEL)) for panel in own}
             for view in (start, *[zeros(code)] * (strands - 1))
@@ -238,7 +237,8 @@ def multiply_tile(
         value = functools.cache(lambda row: (lines[row] + k * left.column_stride).broadcast(lanes))
         weight = functools.cache(lambda column: register(right, k, column).load_vector(lanes))
         # The operands along the shorter side stay in registers, and the others pass through one.
-        for row, column in sorted(sums, key=operator.itemgetter(rows < len(columns))):
+        by_column = sorted(sums, key=lambda place: place[1])
+        for row, column in by_column if rows < len(columns) else sums:
             total = sums[row, column]
             total.value = dot.multiply_add(total.value, value(row), weight(column))
     for (row, column), total in sums.items():

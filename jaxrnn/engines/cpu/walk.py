@@ -45,7 +45,7 @@ class Walk:
     @contextlib.contextmanager
     def chunks(self) -> Iterator[Span]:
         """Loops over all chunks. Moves the carry, and zeroes the padding of what is written."""
-        team, relay, arrays = self.worker.members, self.worker.relay, self._layout.plan.arrays
+        team, relay, arrays = self.worker.task_crew, self.worker.relay, self._layout.plan.arrays
         with self._tokens.groups() as self._group:
             with team.range(self._group.size) as slot:
                 for outside, inside, width in self._carry_lines(self._layout.carry_in, slot):
@@ -113,7 +113,7 @@ class Walk:
         code, (first, count) = self._code, self._group
         with (
             code.when(self._tokens.any_padding()),
-            self.worker.members.range(self.worker.sizes.time) as t,
+            self.worker.task_crew.range(self.worker.sizes.time) as t,
             code.range(first, first + count) as row,
             code.when(~self._tokens.is_live(t, row)),
         ):
