@@ -88,12 +88,20 @@ def test_rounding_calls_no_library_function(dtype, target):
     assert not re.search(r"\s(callq?|bl|blr)\s", compiler.assembly(module, target))
 
 
-@pytest.mark.parametrize("target", MULTIPLY_ADD, ids=lambda t: t.name)
-def test_no_tile_spills_its_sums(target):
-    assembly = compiler.assembly(tiles.routine(target, 1 + target.has_bfloat16_dot), target)
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        *((target, {"prefetches": True}) for target in MULTIPLY_ADD),
+        *((target, {"trim": 8}) for target in (AVX2, NEON)),
+    ],
+    ids=lambda one: one.name if isinstance(one, targets.Target) else min(one),
+)
+def test_no_tile_spills_its_sums(target, options):
+    tiling = tiles.Tiling(1 + target.has_bfloat16_dot, **options)
+    assembly = compiler.assembly(tiles.routine(target, tiling), target)
     loops = re.findall(r"^(\.?LBB\w+):((?:\n\t.*)*?\s\1)$", assembly, re.MULTILINE)
     tile_loops = [body for _, body in loops if re.search(MULTIPLY_ADD[target], body)]
-    assert len(tile_loops) == sum(target.tile_panels)
+    assert len(tile_loops) == (4 if tiling.trim else sum(target.tile_panels))
     for body in tile_loops:
         assert not re.search(r"mm\d+, .*\(%rsp\)|\(%rsp\), %[xyz]mm|q\d+, \[sp", body), body
 

@@ -10,13 +10,16 @@ from jaxrnn.engines.cpu.packing import Format
 from jaxrnn.engines.cpu.plan import InMemory, is_small
 from jaxrnn.engines.cpu.tables import Per, Place, Table
 from jaxrnn.engines.cpu.targets import PANEL, Target
-from jaxrnn.engines.cpu.tiles import Matrix, count_panels
+from jaxrnn.engines.cpu.tiles import Matrix, Tiling, count_panels
 from jaxrnn.engines.cpu.tokens import Span
 from jaxrnn.engines.cpu.values import Index, Int
 from jaxrnn.engines.cpu.walk import Walk
 from jaxrnn.graphs.program import Rate
 
 NARROW_PANELS = 5
+# A matrix of so many weights outgrows the caches, and prefetching gains up to a third. For a
+# smaller one it loses up to a tenth.
+LARGE_MATRIX = 2**21
 
 
 class View(NamedTuple):
@@ -44,6 +47,10 @@ class Factor(NamedTuple):
         """Whether one row would wait for each of its few sums, as in most backward passes."""
         fits = self.in_step and count_panels(self.width) <= NARROW_PANELS
         return fits and self.view.transposed and not self.form.rounds
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling(self.form.per_word, prefetches=self.depth * self.width >= LARGE_MATRIX)
 
     @property
     def can_stay_in_place(self) -> bool:
@@ -108,7 +115,7 @@ class Products:
         with walk.each(tokens) as address:
             out, left = address(Place(product.result)), address(product.operands[0])
             views = out, start_of(walk, product), left, self._as_packed(worker, weight)
-            tiles.multiply_row(worker.target, *views, weight.depth, count_panels(weight.width))
+            tiles.multiply_row(worker.target, *views, weight.depth, weight.width)
 
     def _in_tiles(self, walk: Walk, product: InMemory, tokens: Span) -> None:
         worker, weight = walk.worker, self._weights[product.result]
@@ -126,16 +133,17 @@ class Products:
         with worker.team.phase(panels) as part:
             left, shifts = self._left(walk, product, tokens)
 
-            def run(views: Sequence[Matrix], panels: Index) -> None:
+            def run(views: Sequence[Matrix], panels: Index, **options: Int | None) -> None:
                 out, start, right = views
-                sizes = tokens.size, form.words(depth), panels
+                sizes = tokens.size, form.words(depth), panels, shifts
                 tiles.multiply(
-                    worker.target, form.per_word, out, start, left, right, *sizes, shifts
+                    worker.target, weight.tiling, out, start, left, right, *sizes, **options
                 )
 
             first, stop = part.of(panels)
+            half = tiles.ends_in_half(worker.target, width, stop)
             views = [view.from_(0, first) for view in (out, start, right)]
-            run([view.mirrored(stop - first).if_(mirror, view) for view in views], stop - first)
+            run(views, stop - first, mirror=mirror, half=half)
             if in_place is not False and width % PANEL:
                 # The last panel is moved left to fit the matrix, and repeats some columns.
                 with code.when(in_place & stop.equals(panels)):

@@ -35,11 +35,11 @@ class Strips(Products):
             # One token needs no call. The routine would sum a greater depth in another order.
             single = tokens.size.equals(1) & (code.integer(depth) <= BLOCK_DEPTH)
             with code.when(single):
-                tiles.multiply_tile(
-                    code, dot, *views, shifts, right, right, 1, code.integer(depth), panels
-                )
+                sizes = 1, code.integer(depth), panels * PANEL
+                tiles.multiply_tile(code, dot, *views, shifts, right, *sizes)
             with code.when(~single):
-                tiles.multiply(*dot, *views, right, tokens.size, depth, panels, shifts)
+                sizes = tokens.size, depth, panels, shifts
+                tiles.multiply(worker.target, weight.tiling, *views, right, *sizes)
 
     def _pack(self, worker: Worker, weight: Factor) -> None:
         if weight.small or weight.narrow:  # These are not taken in tiles.

@@ -10,6 +10,7 @@ neighbours in depth. The depth counts words.
 
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -25,9 +26,7 @@ from jaxrnn.engines.cpu.values import INT64, POINTER, VOID, Index, Int, Pointer
 BLOCK_DEPTH = 512
 BLOCK_ROWS = 192
 
-# A tile this tall has loads to spare, and fetches one of the next panels of `right` meanwhile. That
-# gains a tenth at 1,000 units, whose weights outgrow the caches.
-PREFETCH_ROWS = 4
+PREFETCH_ROWS = 4  # A tile this tall has loads to spare.
 
 
 class Matrix(NamedTuple):
@@ -39,6 +38,10 @@ class Matrix(NamedTuple):
 
     def at(self, row: Index, column: Index) -> Pointer:
         return self.address + row * self.row_stride + column * self.column_stride
+
+    def at_float(self, row: Index, column: int) -> Pointer:
+        """For a view whose columns are panels."""
+        return self.at(row, column // PANEL) + column % PANEL
 
     def from_(self, row: Index, column: Index) -> "Matrix":
         return self._replace(address=self.at(row, column))
@@ -58,6 +61,23 @@ class Matrix(NamedTuple):
         return Matrix(*(condition.code.choose(condition, *pair) for pair in pairs))
 
 
+class Tiling(NamedTuple):
+    """All that the routine's code depends on, beside the target.
+
+    Attributes:
+        prefetches: Whether tiles fetch one of the next panels of `right` meanwhile.
+        trim: How many columns at the end it leaves out. Then it takes exactly two panels.
+    """
+
+    per_word: int
+    prefetches: bool = False
+    trim: int = 0
+
+    def widths(self, target: Target) -> tuple[int, ...]:
+        """For tiles of 1, 2, ... rows, the most panels that they may span."""
+        return (2,) * 4 if self.trim else target.tile_panels
+
+
 def count_panels(columns: int) -> int:
     return -(-columns // PANEL)
 
@@ -69,7 +89,7 @@ def zeros(code: Function) -> Matrix:
 
 def multiply(
     target: Target,
-    per_word: int,
+    tiling: Tiling,
     out: Matrix,
     start: Matrix,
     left: Matrix,
@@ -78,14 +98,45 @@ def multiply(
     depth: Index,
     panels: Index,
     shifts: Matrix | None = None,
+    *,
+    mirror: Int | None = None,
+    half: Int | None = None,
 ) -> None:
-    """Emits a call of the routine. `start` may be `out`. `shifts` move each row of `left`."""
-    code, name = out.address.code, compiler.linked(routine, target, per_word)
-    shifts = shifts or zeros(code)
-    code.call(name, VOID, rows, depth, panels, *out, *start, *left, *right, *shifts)
+    """Emits a call of the routine. `start` may be `out`.
+
+    Args:
+        shifts: They move each row of `left`.
+        mirror: Whether to go from right to left.
+        half: Whether the second half of the last panel may be left out.
+    """
+    code = out.address.code
+    shifts, panels = shifts or zeros(code), code.integer(panels)
+
+    def call(tiling: Tiling, views: Iterable[Matrix], panels: Index) -> None:
+        out, start, right = views
+        name = compiler.linked(routine, target, tiling)
+        code.call(name, VOID, rows, depth, panels, *out, *start, *left, *right, *shifts)
+
+    views = out, start, right
+    if half is not None:
+        # With fewer rows, the few sums of so narrow a tile would each wait for itself.
+        with code.when(trims := half & (code.integer(rows) > 2) & (panels > 1)):
+            call(
+                Tiling(tiling.per_word, trim=PANEL // 2), (v.from_(0, panels - 2) for v in views), 2
+            )
+        panels = code.choose(trims, panels - 2, panels)
+    if mirror is not None:
+        views = (view.mirrored(panels).if_(mirror, view) for view in views)
+    call(tiling, views, panels)
 
 
-def routine(target: Target, per_word: int) -> Any:
+def ends_in_half(target: Target, columns: int, stop: Int) -> Int | None:
+    """Whether the panels before `stop` have half a one to spare. `None` if that cannot be."""
+    spare = target.lanes < PANEL < columns and 0 < columns % PANEL <= PANEL // 2
+    return stop.equals(count_panels(columns)) if spare else None
+
+
+def routine(target: Target, tiling: Tiling) -> Any:
     """The LLVM module of the routine."""
     parameters = [INT64] * 3 + [POINTER, INT64, INT64] * 5
     code = Function(ir.Module("product"), ENTRY, VOID, parameters)
@@ -100,7 +151,7 @@ def routine(target: Target, per_word: int) -> Any:
             _block(
                 code,
                 target,
-                Dot(target, per_word),
+                tiling,
                 out.from_(row, 0),
                 start.if_(k.equals(0), out).from_(row, 0),
                 left.from_(row, k),
@@ -122,27 +173,28 @@ def multiply_row(
     left: Pointer,
     right: Matrix,
     depth: int,
-    panels: int,
+    width: int,
 ) -> None:
     """Emits, in place, the product of one row with a small matrix.
 
-    The step waits for it. So where it has too few panels to keep the processor busy, each is summed
-    in several *strands*, which take turns along the depth.
+    The step waits for it. So where it has too few columns to keep the processor busy, each is
+    summed in several *strands*, which take turns along the depth.
     """
-    code, widest = out.code, target.tile_panels[0]
-    groups = -(-panels // widest)
-    for first, stop in itertools.pairwise(panels * group // groups for group in range(groups + 1)):
-        own = range(first, stop)
-        strands = min(depth, widest // len(own))
+    code, lanes = out.code, target.lanes
+    columns, most = range(0, width, lanes), target.tile_panels[0] * PANEL // lanes
+    groups = -(-len(columns) // most)
+    for first, stop in itertools.pairwise(len(columns) * n // groups for n in range(groups + 1)):
+        own = columns[first:stop]
+        strands = min(depth, most // len(own))
         sums = [
-            {panel: code.variable(view.at(0, panel).load_vector(PANEL)) for panel in own}
+            {column: code.variable(view.at_float(0, column).load_vector(lanes)) for column in own}
             for view in (start, *[zeros(code)] * (strands - 1))
         ]
 
         def add(k: Index, strand: dict[int, Variable]) -> None:
-            value = (left + k).broadcast(PANEL)
-            for panel, total in strand.items():
-                total.value += value * right.at(k, panel).load_vector(PANEL)
+            value = (left + k).broadcast(lanes)
+            for column, total in strand.items():
+                total.value += value * right.at_float(k, column).load_vector(lanes)
 
         whole = depth - depth % strands
         with code.range(0, whole, strands) as k:
@@ -150,17 +202,17 @@ def multiply_row(
                 add(k + offset, strand)
         for k, strand in zip(range(whole, depth), sums, strict=False):
             add(k, strand)
-        for panel in own:
-            terms = [strand[panel].value for strand in sums]
+        for column in own:
+            terms = [strand[column].value for strand in sums]
             while len(terms) > 1:
                 terms = [*terms[2:], terms[0] + terms[1]]
-            (out + panel * PANEL).store(terms[0])
+            (out + column).store(terms[0])
 
 
 def _block(
     code: Function,
     target: Target,
-    dot: Dot,
+    tiling: Tiling,
     out: Matrix,
     start: Matrix,
     left: Matrix,
@@ -171,12 +223,13 @@ def _block(
     panels: Int,
 ) -> None:
     """Covers a block with tiles of nearly equal height: 8 rows are 4 + 4, as 6 + 2 is slower."""
-    heights = range(1, len(target.tile_panels) + 1)
+    dot, widths = Dot(target, tiling.per_word), tiling.widths(target)
+    heights = range(1, len(widths) + 1)
     tiles = rows.ceil_div(heights[-1])
     short, taller_tiles = rows // tiles, rows % tiles
     tallest = code.choose(taller_tiles > 0, short + 1, short)
     widest = code.integer(1)
-    for height, limit in zip(heights, target.tile_panels, strict=True):
+    for height, limit in zip(heights, widths, strict=True):
         widest = code.choose(tallest.equals(height), limit, widest)
 
     # Nor is a last narrow tile left over, whose few sums would each wait for itself.
@@ -195,13 +248,14 @@ def _block(
                 left.from_(row.value, 0),
                 shifts.from_(row.value, 0),
                 right.from_(0, panel.value),
-                right.from_(0, panel.value + span + tile.at_most(span - 1)),
             )
+            later = panel.value + span + tile.at_most(span - 1)
+            ahead = right.from_(0, later) if tiling.prefetches else None
             for tile_rows in code.switch(height, heights):
-                for tile_panels in code.switch(
-                    span, range(1, target.tile_panels[tile_rows - 1] + 1)
-                ):
-                    multiply_tile(code, dot, *views, tile_rows, depth, tile_panels)
+                most = widths[tile_rows - 1]
+                for count in code.switch(span, range(most if tiling.trim else 1, most + 1)):
+                    width = count * PANEL - tiling.trim
+                    multiply_tile(code, dot, *views, tile_rows, depth, width, ahead)
             row.value += height
         panel.value += span
 
@@ -214,33 +268,30 @@ def multiply_tile(
     left: Matrix,
     shifts: Matrix,
     right: Matrix,
-    ahead: Matrix,
     rows: int,
     depth: Int,
-    panels: int,
+    width: int,
+    ahead: Matrix | None = None,
 ) -> None:
     """One tile, whose sums stay in registers for the whole depth.
 
     `start` is added last. It may be a large total, which would round off each of the small terms.
     """
     lanes = dot.target.lanes
-    columns = range(0, panels * PANEL, lanes)
+    columns = range(0, width, lanes)
     sums = {(row, c): code.variable(code.splat(0, lanes)) for row in range(rows) for c in columns}
     lines = [left.at(row, 0) + shifts.at(row, 0).to(INT64).load() for row in range(rows)]
 
-    def register(view: Matrix, row: Index, column: int) -> Pointer:
-        return view.at(row, column // PANEL) + column % PANEL
-
     with code.range(0, depth) as k:
-        if rows >= PREFETCH_ROWS:
+        if ahead and rows >= PREFETCH_ROWS:
             ahead.at(k, 0).prefetch()
         value = functools.cache(lambda row: (lines[row] + k * left.column_stride).broadcast(lanes))
-        weight = functools.cache(lambda column: register(right, k, column).load_vector(lanes))
+        weight = functools.cache(lambda column: right.at_float(k, column).load_vector(lanes))
         # The operands along the shorter side stay in registers, and the others pass through one.
         by_column = sorted(sums, key=lambda place: place[1])
         for row, column in by_column if rows < len(columns) else sums:
             total = sums[row, column]
             total.value = dot.multiply_add(total.value, value(row), weight(column))
     for (row, column), total in sums.items():
-        first = register(start, row, column).load_vector(lanes)
-        register(out, row, column).store(dot.add(first, total.value))
+        first = start.at_float(row, column).load_vector(lanes)
+        out.at_float(row, column).store(dot.add(first, total.value))

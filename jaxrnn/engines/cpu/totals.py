@@ -20,7 +20,7 @@ from jaxrnn.engines.cpu.handler import Buffer, Worker
 from jaxrnn.engines.cpu.packing import Format
 from jaxrnn.engines.cpu.plan import Total
 from jaxrnn.engines.cpu.targets import PANEL, Target
-from jaxrnn.engines.cpu.tiles import Matrix, count_panels
+from jaxrnn.engines.cpu.tiles import Matrix, Tiling, count_panels
 from jaxrnn.engines.cpu.values import Int, Pointer
 from jaxrnn.engines.cpu.walk import Walk
 
@@ -89,7 +89,8 @@ class Totals:
                 ):
                     views = out.from_(0, some), start.from_(0, some), left, right
                     sizes = rows, form.words(tokens), count
-                    tiles.multiply(worker.target, form.per_word, *views, *sizes)
+                    half = tiles.ends_in_half(worker.target, total.cotangents.width, some + count)
+                    tiles.multiply(worker.target, Tiling(form.per_word), *views, *sizes, half=half)
                 with (
                     code.when((worker.sizes.folds > 0) & (chunks % FOLD_CHUNKS).equals(0)),
                     code.range(0, rows) as row,
