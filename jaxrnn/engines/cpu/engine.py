@@ -109,6 +109,7 @@ class _Call:
 
     def run(self, operands: Operands, sizes: Sizes) -> Results:
         loop, live, kernel = self._loop, operands.live, self.generated.kernel
+        sizes = sizes._replace(masks=int(loop.masked), down=int(loop.down))
         given = self._vectors.compute(self._sources, operands.weights), *operands[1:4]
         arrays = [as_buffers(*pair, sizes) for pair in zip(given, kernel.operands, strict=False)]
         written = kernel(Operands(*arrays, live=_route(loop, live, sizes)), sizes).results
@@ -143,8 +144,9 @@ def _view(matrix: Node) -> tuple[Node, View]:
 
 
 def _route(loop: Loop, live: Array, sizes: Sizes) -> Route:
-    live = live.reshape((sizes.time, sizes.batch)[:: 1 if loop.time_major else -1])
-    tokens = np.ones(sizes.batch, np.int32)
+    frames = (sizes.time, sizes.batch)[:: 1 if loop.time_major else -1]
+    live = live.reshape(1, *frames)[: sizes.masks]
+    tokens = np.ones((sizes.masks, sizes.batch), np.int32)
     if loop.masked and sizes.tasks > 1:
-        tokens = live.sum(0 if loop.time_major else 1, jnp.int32)
-    return Route(np.asarray(loop.down), live, tokens)
+        tokens = live.sum(1 if loop.time_major else 2, jnp.int32)
+    return Route(live, tokens)

@@ -38,6 +38,8 @@ class Sizes(NamedTuple):
         folds: 1 if the totals have so many terms that each needs a second part, or else 0.
         threads: The most that are to run workers at a time.
         runners: As many as `members` if those take the chunks in turn, or 1 if they share each.
+        masks: 1 if any step may not be live, or else 0.
+        down: 1 to go from the last step to the first, or else 0.
     """
 
     time: Any
@@ -48,6 +50,8 @@ class Sizes(NamedTuple):
     folds: Any = 0
     threads: Any = 1024
     runners: Any = 1
+    masks: Any = 1
+    down: Any = 0
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -18,9 +18,8 @@ _OWNERS = {
 
 
 class Route(NamedTuple):
-    """The operands that say which way to walk, and at which steps to stop."""
+    """The operands that say at which steps to stop. They are empty if that is at all."""
 
-    down: Any
     live: Any
     tokens: Any  # Of each row. They only balance the tasks.
 
@@ -39,7 +38,7 @@ class Layout:
         self.plan, self.time_major, self.chunk_tokens = plan, time_major, chunk_tokens
         arrays, time_first = plan.arrays, ("time", "batch")
         frames = time_first if time_major else time_first[::-1]
-        self.route = Route(Buffer((), "bool"), Buffer(frames, "bool"), Buffer(("batch",), "int32"))
+        self.route = Route(Buffer(("masks", *frames), "bool"), Buffer(("masks", "batch"), "int32"))
         self.carry_in, self.carry_out = (
             tuple(Buffer(("batch", table.width), table.dtype) for table in arrays.carry)
             for _ in range(2)

@@ -71,8 +71,8 @@ class Generated:
         weights, _, frames, residuals, outputs, saves = map(layout.of, arrays)
         operands = Operands(weights, layout.carry_in, frames, residuals, layout.route)
         results = Results(layout.carry_out, outputs, saves, totals.results)
-        threads = Buffer(("threads", 0))  # It only tells the kernel that size.
-        written = Written(results, (layout.scratch, products.scratch, totals.scratch, threads))
+        sizes = Buffer(("threads", "down", 0))  # It only tells the kernel those.
+        written = Written(results, (layout.scratch, products.scratch, totals.scratch, sizes))
         self.kernel = Kernel(form.name, form.target, operands, written, self._write)
         self.cost = splitting.Cost.of(form.program, planned, self.kernel, chunk)
 

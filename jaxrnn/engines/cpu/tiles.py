@@ -66,7 +66,7 @@ class Tiling(NamedTuple):
 
     Attributes:
         prefetches: Whether tiles fetch one of the next panels of `right` meanwhile.
-        trim: How many columns at the end it leaves out. Then it takes exactly two panels.
+        trim: How many columns at the end it only zeroes. Then it takes exactly two panels.
     """
 
     per_word: int
@@ -295,3 +295,5 @@ def multiply_tile(
     for (row, column), total in sums.items():
         first = start.at_float(row, column).load_vector(lanes)
         out.at_float(row, column).store(dot.add(first, total.value))
+    for row, column in itertools.product(range(rows), range(width, width + -width % PANEL, lanes)):
+        out.at_float(row, column).store(code.splat(0, lanes))

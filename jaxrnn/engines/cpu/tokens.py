@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from jaxrnn.engines.cpu.handler import Worker
 from jaxrnn.engines.cpu.layout import GROUP_ROWS, Layout
-from jaxrnn.engines.cpu.values import INT32, Index, Int
+from jaxrnn.engines.cpu.values import INT32, Index, Int, Pointer
 
 
 class Rows(NamedTuple):
@@ -49,7 +49,7 @@ class Tokens:
         self._listed = [self._code.integers(room) for _ in Token._fields]
         self._step_ends = self._code.integers(room)
         self._padding = self._code.variable(0)
-        self._down = self._route.down.load_flag()
+        self._down = worker.sizes.down > 0
 
     @contextlib.contextmanager
     def groups(self) -> Iterator[Rows]:
@@ -107,12 +107,17 @@ class Tokens:
         return self._padding.value > 0
 
     def is_live(self, t: Int, row: Int) -> Int:
-        return (self._route.live + self.frame(t, row)).load_flag()
+        return self._routed(self._route.live + self.frame(t, row)).load_flag()
 
     def frame(self, t: Index, row: Int) -> Int:
         """The index of a step of a row, in an array laid out like the inputs."""
         sizes = self._worker.sizes
         return t * sizes.batch + row if self._layout.time_major else row * sizes.time + t
+
+    def _routed(self, place: Pointer) -> Pointer:
+        """A place in the route or, if that is empty, one that holds 1."""
+        one = self._code.constant((1).to_bytes(4, "little"))
+        return self._code.choose(self._worker.sizes.masks > 0, place, one)
 
     def _list(self, number: Int, t: Int, row: Int) -> Int:
         """Writes a step into the lists, where the next overwrites it unless this returns 1."""
@@ -125,9 +130,8 @@ class Tokens:
         code, sizes, task = self._code, self._worker.sizes, self._worker.task
 
         def cost(row: Int) -> Int:
-            return (
-                self._route.tokens.to(INT32) + row
-            ).load() + 1  # Even an empty row has a carry to copy.
+            tokens = self._routed(self._route.tokens.to(INT32) + row).load()
+            return tokens + 1  # Even an empty row has a carry to copy.
 
         total, before, first, stop = (code.variable(0) for _ in range(4))
         with code.range(0, sizes.batch) as row:
