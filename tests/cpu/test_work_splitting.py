@@ -103,6 +103,13 @@ def test_one_long_row_gets_a_relay_if_its_cell_is_small(cores, backward, monkeyp
     assert large.runners == 1 < large.members
 
 
+def test_two_rows_that_may_differ_in_length_do_not_get_a_core_each(monkeypatch):
+    monkeypatch.setattr(splitting, "count_cores", lambda: 2)
+    cost = cost_of_an_lstm(16, True)
+    even, ragged = (splitting.choose_sizes(2000, 2, cost, masked=m) for m in (False, True))
+    assert (even.tasks, ragged.tasks, ragged.runners) == (2, 1, 2)
+
+
 def test_cores_that_may_be_unequal_get_several_tasks_each(monkeypatch):
     for cores, tasks in (2, 2), (10, 40):
         monkeypatch.setattr(splitting, "count_cores", lambda cores=cores: cores)

@@ -58,11 +58,10 @@ def run(loop: Loop, operands: Operands, stacked: int = 0) -> Results:
     cost = call.generated.cost
     if loop.implementation == "auto" and time == 1 and models * rows * cost.token < _LEAST_STEP:
         raise Unsupported("calling a kernel would not pay for a single step this small")
+    choose = functools.partial(choose_sizes, time, rows, cost, masked=loop.masked)
     if not splitting.fit_side_by_side(time, rows, cost, models):
-        return in_turn(
-            functools.partial(run_model, choose_sizes(time, rows, cost)), operands, stacked
-        )
-    run_all = functools.partial(run_model, choose_sizes(time, rows, cost, models))
+        return in_turn(functools.partial(run_model, choose()), operands, stacked)
+    run_all = functools.partial(run_model, choose(models))
     for _ in range(stacked):
         run_all = jax.vmap(run_all)
     return run_all(operands)

@@ -50,7 +50,7 @@ class Sizes(NamedTuple):
     folds: Any = 0
     threads: Any = 1024
     runners: Any = 1
-    masks: Any = 1
+    masks: Any = 0
     down: Any = 0
 
 

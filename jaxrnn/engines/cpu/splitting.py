@@ -30,6 +30,7 @@ BATON = 5_000  # Passing a row's carry on to the next runner, and as much again 
 HANDOVER = 12  # Passing one value to another core.
 TOTAL = 100  # Starting one value of a task's totals in fresh memory, and adding it to the others.
 MEMBER_WEIGHTS = 32_768  # With fewer recurrent weights for each, members do not share the steps.
+UNEVEN_ROWS = 0.3  # Rows of unequal lengths give some task this much more than its share.
 LARGEST_TEAM = 16  # Beyond this, members would lie on different chiplets.
 
 # Reading a weight takes as long as multiplying so many rows by it, by how many a core has to read.
@@ -101,14 +102,16 @@ def count_cores() -> int:
     return max(1, min(cores or 1, pool or 1))
 
 
-def choose_sizes(time: int, rows: int, cost: Cost, models: int = 1) -> Sizes:
+def choose_sizes(
+    time: int, rows: int, cost: Cost, models: int = 1, *, masked: bool = False
+) -> Sizes:
     """The split of each of some models, which run side by side."""
     # Packed weights are a quarter faster to read for one row, and a twentieth for many.
     packs = time * (rows + 16) >= 320
     folds = cost.summed > 0 and time * rows > FOLD_CHUNKS * cost.chunk_tokens
     most = _most_tasks(time, rows, cost, models)
     ways = (
-        Sizes(time, rows, tasks, members, int(packs), int(folds), threads, runners)
+        Sizes(time, rows, tasks, members, int(packs), int(folds), threads, runners, int(masked))
         for tasks, members, threads in _ways(min(rows, most), models)
         for runners in sorted({1, members if tasks * members <= most else 1})
     )
@@ -132,6 +135,8 @@ def estimate(sizes: Sizes, cost: Cost, models: int = 1) -> float:
 
 def _time_of_task(sizes: Sizes, cost: Cost) -> float:
     rows, runners = -(-sizes.batch // sizes.tasks), sizes.runners
+    if sizes.masks and sizes.tasks > 1:
+        rows = min(sizes.batch / sizes.tasks + UNEVEN_ROWS, sizes.batch)
     team = sizes.members // runners
     stepping = min(team, cost.step_members)
     share = cost.recurrent / stepping
