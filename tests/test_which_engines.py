@@ -81,15 +81,24 @@ def test_a_layer_in_place_of_the_function():
     assert_refused(lambda: which_engines(GRU, X), TypeError, r"which_engines\(jaxrnn.scan, layer")
 
 
-def test_auto_leaves_the_backward_of_a_single_frame_to_the_scan():
+@pytest.mark.parametrize(
+    ("rows", "hidden", "engines"),
+    [
+        (1, 200, ["xla", "xla"]),
+        (1, 400, ["kernel", "xla"]),
+        (31, 200, ["kernel", "xla"]),
+        (32, 200, ["kernel", "kernel"]),
+    ],
+)
+def test_auto_leaves_a_single_step_of_few_rows_to_the_scan(rows, hidden, engines):
     train = jax.value_and_grad(
-        lambda cell, **options: jaxrnn.step(cell, None, X[0, 0], **options)[1].sum()
+        lambda cell, **options: jaxrnn.step(cell, None, np.ones((rows, 4)), **options)[1].sum()
     )
-    wide = jaxrnn.GRUCell.init(jax.random.key(0), X.shape[-1], 200)
-    forward, backward = sorted(which_engines(train, wide), reverse=True)
-    assert (forward.engine, backward.engine) == ("kernel", "xla")
-    assert "fewer than 2 frames" in backward.reason
-    assert {c.engine for c in which_engines(train, GRU, implementation="kernel")} == {"kernel"}
+    cell = jaxrnn.GRUCell.init(jax.random.key(0), 4, hidden)
+    forward, backward = sorted(which_engines(train, cell), reverse=True)
+    assert [forward.engine, backward.engine] == engines
+    assert ("fewer than 32 frames" in backward.reason) == (backward.engine == "xla")
+    assert {c.engine for c in which_engines(train, cell, implementation="kernel")} == {"kernel"}
 
 
 def test_auto_leaves_one_small_step_to_the_scan():

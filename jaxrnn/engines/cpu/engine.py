@@ -31,7 +31,8 @@ from jaxrnn.graphs.vocabulary import Unsupported, precisions
 _PRECISIONS = {"DEFAULT", "HIGH", "HIGHEST", "F32_F32_F32"}
 
 # In multiply-adds. Below this, XLA's own code is faster, and it can fuse a caller's loop around it.
-_LEAST_STEP = 40_000
+# One row only streams the weights, as XLA does, until they are enough for a second core.
+_LEAST_STEP, _LEAST_STEP_OF_ONE_ROW = 40_000, 400_000
 
 generate = functools.lru_cache(maxsize=256)(Generated)
 
@@ -45,7 +46,7 @@ def run(loop: Loop, operands: Operands, stacked: int = 0) -> Results:
     models, batch = math.prod(shape[:stacked]), list(shape[stacked:])
     time, rows = batch.pop(0 if loop.time_major else -1), math.prod(batch)
     for_kernel = program._replace(saves=program.saves + terms, sums=own)
-    call = _Call(loop._replace(program=for_kernel), time * rows)
+    call = _Call(loop._replace(program=for_kernel), time, rows)
 
     def run_model(sizes: Sizes, operands: Operands) -> Results:
         results = call.run(operands, sizes)
@@ -56,7 +57,8 @@ def run(loop: Loop, operands: Operands, stacked: int = 0) -> Results:
         return results._replace(saves=saves, sums=tuple(totals[one] for one in program.sums))
 
     cost = call.generated.cost
-    if loop.implementation == "auto" and time == 1 and models * rows * cost.token < _LEAST_STEP:
+    least = _LEAST_STEP if models * rows > 1 else _LEAST_STEP_OF_ONE_ROW
+    if loop.implementation == "auto" and time == 1 and models * rows * cost.token < least:
         raise Unsupported("calling a kernel would not pay for a single step this small")
     choose = functools.partial(choose_sizes, time, rows, cost, masked=loop.masked)
     if not splitting.fit_side_by_side(time, rows, cost, models):
@@ -100,9 +102,9 @@ def as_buffers(
 class _Call:
     """A loop, and its kernel."""
 
-    def __init__(self, loop: Loop, frames: int) -> None:
+    def __init__(self, loop: Loop, time: int, rows: int) -> None:
         form, self._vectors, self._sources = form_of(loop.program, loop.time_major, targets.host())
-        if loop.implementation == "auto" and frames < (fewest := _fewest_frames(form)):
+        if loop.implementation == "auto" and time * rows < (fewest := _fewest_frames(form, time)):
             raise Unsupported(f"with fewer than {fewest} frames, copying the weights would not pay")
         self._loop, self.generated = loop, generate(form._replace(name=loop.work))
 
@@ -122,11 +124,12 @@ class _Call:
         )
 
 
-def _fewest_frames(form: Form) -> int:
+def _fewest_frames(form: Form, time: int) -> int:
     """A kernel copies the weights to round or transpose them. In a loop, XLA does that once."""
-    if any(one.params.get("rounding", "float32") != "float32" for one in form.program.nodes()):
-        return 8
-    return 2 if any(view and view.transposed for view in form.views) else 0
+    if time == 1 and any(view and view.transposed for view in form.views):
+        return 32
+    rounds = any(one.params.get("rounding", "float32") != "float32" for one in form.program.nodes())
+    return 8 if rounds else 0
 
 
 def _view(matrix: Node) -> tuple[Node, View]:
