@@ -97,6 +97,15 @@ def test_vmap_over_rows_is_one_call_of_each_kernel():
     assert "stablehlo.while" not in text
 
 
+@pytest.mark.parametrize(("time", "copies"), [(5, False), (500, True)])
+def test_short_examples_of_a_large_cell_need_no_copy_of_its_weights(time, copies):
+    cell = jaxrnn.GRUCell.init(jax.random.key(0), 7, 120)
+    per_example = jax.vmap(jax.grad(functools.partial(loss_with, "auto")), BY_ROW)
+    text = jax.jit(per_example).lower(cell, np.ones((3, time, 7)), np.ones(3, int)).as_text()
+    (call,) = (line for line in text.splitlines() if "@jaxrnn_backward_" in line)
+    assert (f"tensor<3x{cell.w_h.size}xf32>" in call) == copies
+
+
 @pytest.fixture(scope="module")
 def expected():
     return jax.jit(gradients(functools.partial(loss_with, "autodiff")))(*ARGS)

@@ -15,7 +15,7 @@ from jax import Array
 from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
-from jaxrnn.engines import platforms, sparing, xla
+from jaxrnn.engines import platforms, sparing, sums, xla
 from jaxrnn.engines.common import Loop, Operands, Results
 from jaxrnn.engines.primitive import BatchAxes, OnArrays, Op
 from jaxrnn.engines.sharding import vary_like
@@ -92,6 +92,24 @@ class Pass(Op):
         program, kept = pruned(self.loop.program, used)
         operands = [one in program.inputs for one in self.loop.program.inputs]
         return self.of(standalone(program)), [*operands, True], kept
+
+    def summed_apart(self, tokens: Any) -> OnArrays | None:
+        """Then examples can be rows of one batch, and need no copy of the weights each."""
+        program, needed = self.loop.program, sums.terms(self.loop.program)
+        terms = tuple(dict.fromkeys(term for of_sum in needed.values() for term in of_sum))
+        if not sums.pay_apart(program.sums, terms, tokens):
+            return None
+        op = self.of(program._replace(saves=program.saves + terms, sums=()))
+
+        def add_up(*arrays: Array) -> list[Array]:
+            given = dict(zip(terms, arrays, strict=True))
+            return [sums.total(one, needed[one], given) for one in program.sums]
+
+        def run(*arrays: Array) -> list[Array]:
+            results = op(*arrays)
+            return [*results[: -len(terms)], *self.for_models(add_up)(*results[-len(terms) :])]
+
+        return run
 
     def of(self, program: Program) -> Self:
         return dataclasses.replace(self, loop=self.loop._replace(program=program))

@@ -7,6 +7,7 @@ lowering looks for a kernel, so no transform can meet one that it does not under
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -82,6 +83,10 @@ class Op(abc.ABC):
         """An op with fewer results, and which operands and results it has kept."""
         return None
 
+    def summed_apart(self, tokens: Any) -> OnArrays | None:
+        """The same function with its sums left to JAX, if that pays for so many tokens a model."""
+        return None
+
     def for_models(self, function: OnArrays) -> OnArrays:
         for _ in range(self.stacked):
             function = jax.vmap(function)
@@ -111,7 +116,12 @@ def _batch(op: Op, axis: Any, arrays: Sequence[Array], mapped: BatchAxes) -> tup
         return (results := op(*arrays)), [None] * len(results)
     in_axes, out_axes = ([a if a is None else a + op.stacked for a in s] for s in op.batch_axes())
     weights = [dim for to, dim in zip(in_axes, mapped, strict=True) if to is None]
-    if None in out_axes or any(dim is not None for dim in weights):
+    shared, live = all(dim is None for dim in weights), list(arrays[-1].shape)
+    if mapped[-1] is not None:
+        del live[mapped[-1]]
+    if shared and None in out_axes and (apart := op.summed_apart(math.prod(live[op.stacked :]))):
+        return jax.vmap(apart, tuple(mapped))(*arrays), [0] * len(out_axes)
+    if None in out_axes or not shared:
         op = dataclasses.replace(op, stacked=op.stacked + 1)
         in_axes, out_axes = [0] * len(in_axes), [0] * len(out_axes)
     # Otherwise the mapped axis is just one more batch axis.

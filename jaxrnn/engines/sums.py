@@ -6,7 +6,8 @@ and `jnp.sum`, which adds in a tree, joins those.
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,15 @@ def terms(program: Program) -> dict[Node, tuple[Node, ...]]:
         return one.operands[1:] if is_scatter(one) else (one,)
 
     return {one: of(one) for one in program.sums}
+
+
+def pay_apart(sums: Sequence[Node], terms: Sequence[Node], tokens: Any) -> bool:
+    """Whether to take each example's sums after its loop, from the terms of its tokens.
+
+    Few weights stay in cache, and then a kernel's own sums are faster.
+    """
+    summed, written = (sum(one.size for one in nodes) for nodes in (sums, terms))
+    return not jax.export.is_symbolic_dim(tokens) and summed >= max(tokens * written, 2**15)
 
 
 def total(one: Node, needed: tuple[Node, ...], tokens: Mapping[Node, Array]) -> Array:

@@ -11,6 +11,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxrnn
+from benchmarks.step_functions import FUNCTIONS
+from jaxrnn.engines import sums
 from tests.cases import IMPLEMENTATIONS
 from tests.functions import oracle
 from tests.functions.oracle import inexact_leaves, with_inexact_leaves
@@ -51,6 +53,28 @@ def test_vmap_over_rows(name):
     problem = problem_of(name)
     mapped = jax.vmap(problem.scan, (Operands(None, 0, 0, 0), 0))
     problem.check(lambda operands, given: mapped(operands, given))
+
+
+@pytest.mark.parametrize("name", matrix(FUNCTIONS, quick=["token_gru"]))
+def test_per_example_gradients_with_the_sums_apart(name, monkeypatch):
+    asked = []
+    monkeypatch.setattr(sums, "pay_apart", lambda *args: not asked.append(args))
+    problem = Problem(function := named(name), batch=(3,))
+    both_passes = problem.both_passes(implementation="kernel" if function.on_kernel else "auto")
+    mapped = jax.jit(jax.vmap(both_passes, (Operands(None, 0, 0, None), 0, 0)))
+    _, gradients = mapped(problem.operands, problem.given, problem.cotangents)
+    assert asked or not function.on_kernel
+
+    # An example's gradients are the batch's, if no other example has a cotangent.
+    count, row = len(inexact_leaves(function.params)), 1
+    _, pull_back = oracle.scan(function, problem.operands, problem.live, problem.reset)
+    alone = [np.zeros_like(d) for d in problem.cotangents]
+    for zeros, cotangent in zip(alone, problem.cotangents, strict=True):
+        zeros[row] = cotangent[row]
+    parts = len(inexact_leaves(problem.operands.initial_carry))
+    expected = pull_back([alone[:parts], alone[parts:]])
+    assert_matches([d[row] for d in gradients[:count]], expected[:count])
+    assert_matches([d.sum(0) for d in gradients[:count]], problem.expected[1][:count])
 
 
 @pytest.mark.parametrize("name", each_function())
