@@ -71,7 +71,7 @@ def print_peak(run: Run) -> None:
     for name in CELLS:
         for shape in run.some(SHAPES):
             calls = [peak, *our_calls(name, shape, jnp.float32)]
-            best, *times = best_times(enumerate(calls), run.rounds).values()
+            best, *times = best_times(enumerate(calls), run.rounds, libraries=True).values()
             columns = CELLS[name][0].num_gates * shape.hidden
             work = 2 * shape.batch * shape.time * (shape.features + shape.hidden) * columns
             shares = (n * work / t * best / operations for n, t in zip((1, 3), times, strict=True))
@@ -85,5 +85,7 @@ def print_bfloat16(run: Run) -> None:
     for name in CELLS:
         for shape in run.some(SHAPES):
             calls = our_calls(name, shape, jnp.bfloat16) + our_calls(name, shape, jnp.float32)
-            t = best_times(enumerate(calls + pytorch_calls(name, shape)), run.rounds)
+            t = best_times(
+                enumerate(calls + pytorch_calls(name, shape)), run.rounds, libraries=True
+            )
             print_row(name, shape, *(f"{t[n] / t[0]:.2f} / {t[n + 1] / t[1]:.2f}" for n in (2, 4)))

@@ -29,7 +29,7 @@ def measure(task: str, cell: str, shape: Shape, rounds: int) -> dict[str, float]
     runners = [("jaxrnn", runner) for runner in with_jaxrnn(work, implementation)]
     runners += [(name, runner) for name in rivals for runner in PEERS[name](work)]
     check_agreement(runners)
-    return best_times([(name, runner.run) for name, runner in runners], rounds)
+    return best_times([(name, runner.run) for name, runner in runners], rounds, libraries=True)
 
 
 def print_table(task: str, cells: Sequence[str], shapes: Sequence[Shape], run: Run) -> Speedups:

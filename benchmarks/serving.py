@@ -94,7 +94,7 @@ def onnx_from_python(work: Work) -> Call:
 
 
 def _nanoseconds(calls: dict[str, Call], run: Run, steps: int) -> dict[str, int]:
-    times = best_times(calls.items(), run.rounds)
+    times = best_times(calls.items(), run.rounds, libraries=True)
     return {name: round(1e6 * milliseconds / steps) for name, milliseconds in times.items()}
 
 

@@ -10,6 +10,9 @@ import numpy as np
 
 PAUSE = 0.1  # Seconds. A library's idle threads spin for a while, and would slow the next one.
 TURN = 0.1  # Seconds for which a library runs in each round.
+SLICES = (
+    5  # Calls of one library need no pause, so they swap this often in a turn, and share noise.
+)
 LONG = 1  # Seconds. A call that takes longer is timed once in each round.
 HOPELESS = 3  # A library's way that is this much slower than its best gets no further round.
 
@@ -27,23 +30,37 @@ class Run(NamedTuple):
         return sizes[:1] if self.smoke else sizes
 
 
-def time_turn(run: Call) -> float:
-    """The median of some calls, in milliseconds, after a pause and one call to warm up."""
-    time.sleep(PAUSE)
+def time_turn(run: Call, seconds: float, calls: int) -> list[float]:
+    """At least so many calls, unless they are long, after one to warm up."""
     run()
     durations: list[float] = []
-    while sum(durations) < TURN or (len(durations) < 3 and min(durations, default=0) < LONG):
+    while sum(durations) < seconds or (len(durations) < calls and min(durations, default=0) < LONG):
         start = time.perf_counter()
         run()
         durations.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(durations)
+    return durations
 
 
-def best_times(calls: Iterable[tuple[str, Call]], rounds: int) -> dict[str, float]:
-    """Times the calls in turn, and returns the best round of each name."""
+def time_round(calls: Sequence[Call], *, libraries: bool) -> list[float]:
+    """The median of each call, in milliseconds."""
+    durations: list[list[float]] = [[] for _ in calls]
+    for number in range(1 if libraries else SLICES):
+        for call, own in zip(calls, durations, strict=True):
+            if libraries:
+                time.sleep(PAUSE)
+                own += time_turn(call, TURN, 3)
+            elif not number or sum(own) < TURN or (number < 3 and own[0] < LONG):
+                own += time_turn(call, TURN / SLICES, 1)
+    return [1e3 * statistics.median(own) for own in durations]
+
+
+def best_times(
+    calls: Iterable[tuple[str, Call]], rounds: int, *, libraries: bool = False
+) -> dict[str, float]:
+    """The best round of each name. `libraries` says that not all calls are JAX's."""
     calls, best = list(calls), {}
     for _ in range(rounds):
-        times = [time_turn(call) for _, call in calls]
+        times = time_round([call for _, call in calls], libraries=libraries)
         for (name, _), taken in zip(calls, times, strict=True):
             best[name] = min(best.get(name, np.inf), taken)
         calls = [way for way, t in zip(calls, times, strict=True) if t <= HOPELESS * best[way[0]]]

@@ -80,7 +80,7 @@ def print_table(loads: list[Load], ours: list[str], device: str, deadline: float
             }
             sound, faults = compare(row, answers, load.shape.hidden)
             failures += [f"{' '.join(map(str, label))}: {fault}" for fault in faults]
-            times = best_times([(name, row[name].run) for name in sound], ROUNDS)
+            times = best_times([(name, row[name].run) for name in sound], ROUNDS, libraries=True)
             print_row(*label, *(times.get(name, "") for name in COLUMNS), *_speedups(times, ours))
     return failures
 
