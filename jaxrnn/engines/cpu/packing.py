@@ -1,5 +1,6 @@
 """Rearranges and rounds the operands of a product into the form that tiles read."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -115,11 +116,7 @@ def routine(_: Target, form: Format, transposed: bool) -> Any:
             count = code.choose(row + line < rows, columns - column, 0)
             staging.at(line, 0).store(block.at(line, 0).load_first(count, width))
         block = staging.if_(at_edge, block)
-        lines = [block.at(line, 0).load_vector(width) for line in range(height)]
-        if transposed:
-            words = _transpose([form.encode(line) for line in lines])
-        else:
-            words = [form.encode(line) for line in _side_by_side(lines, form.per_word)]
+        words = (_transposed if transposed else _straight)(form, block)
         k, n = (column, row) if transposed else (row, column)
         corner: Pointer = out.at(k // form.per_word, n // PANEL)
         for index, word in enumerate(words):
@@ -128,27 +125,36 @@ def routine(_: Target, form: Format, transposed: bool) -> Any:
     return code.module
 
 
-def _interleaved(lanes: range) -> list[int]:
-    return [lane + offset for lane in lanes for offset in (0, PANEL)]
+def _straight(form: Format, block: Matrix) -> Iterator[Vector]:
+    """Makes one word of each column's values in `per_word` lines."""
+    for first in range(0, PANEL * form.per_word, form.per_word):
+        lines = _joined([block.at(first + n, 0).load_vector(PANEL) for n in range(form.per_word)])
+        lanes = (n * PANEL + column for column in range(PANEL) for n in range(form.per_word))
+        yield form.encode(lines.shuffle(lines, lanes))
 
 
-def _side_by_side(lines: list[Vector], count: int) -> list[Vector]:
-    """Makes one line of every `count`, with each column's values next to each other."""
-    if count == 1:
-        return lines
-    half = count // 2
-    lines = _side_by_side(lines, half)
-    lanes = [n * half + i for n in _interleaved(range(PANEL)) for i in range(half)]
-    return [one.shuffle(other, lanes) for one, other in zip(lines[::2], lines[1::2], strict=True)]
+def _transposed(form: Format, block: Matrix) -> Iterator[Vector]:
+    """Loads put squares of 4 × 4 words side by side, so no shuffle leaves its 128 bits."""
+    four = 4 * form.per_word
+    for column in range(0, 4 * four, four):
+        pieces = [block.at(line, column).load_vector(four) for line in range(PANEL)]
+        lines = [form.encode(_joined(pieces[line::4])) for line in range(4)]
+        for _ in range(2):
+            lines = [
+                one.shuffle(other, _interleaved(half))
+                for one, other in zip(lines[:2], lines[2:], strict=True)
+                for half in (0, 2)
+            ]
+        yield from lines
 
 
-def _transpose(lines: list[Vector]) -> list[Vector]:
-    """Each round of interleaving turns the 8 bits of (line, lane) by one."""
-    half = PANEL // 2
-    for _ in range(4):
-        lines = [
-            one.shuffle(other, _interleaved(lanes))
-            for one, other in zip(lines[:half], lines[half:], strict=True)
-            for lanes in (range(half), range(half, PANEL))
-        ]
-    return lines
+def _interleaved(half: int) -> list[int]:
+    """Of every four lanes of two vectors, the two from `half` on."""
+    return [n + lane for n in range(half, PANEL, 4) for lane in (0, PANEL, 1, PANEL + 1)]
+
+
+def _joined(pieces: list[Vector]) -> Vector:
+    while len(pieces) > 1:
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        pieces = [one.shuffle(other, range(2 * one.lanes)) for one, other in pairs]
+    return pieces[0]
