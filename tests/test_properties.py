@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, Phase, example, given, note, seed, settings
 from hypothesis import strategies as st
 
 from jaxrnn import scan
-from jaxrnn.engines.cpu import layout, loop, pointwise, splitting, targets
+from jaxrnn.engines.cpu import blocks, layout, loop, splitting, targets
 from tests.cases import CELLS, IMPLEMENTATIONS, Case, assert_close
 
 DATA_SETS = 10
@@ -20,7 +20,7 @@ def around(*boundaries):
     return st.sampled_from(sorted({n + d for n in boundaries for d in (-1, 0, 1)} - {0}))
 
 
-WIDTHS = around(1, 4, 8, targets.PANEL, pointwise.LANES, 48, 64, 128) | st.integers(1, 140)
+WIDTHS = around(1, 4, 8, targets.PANEL, blocks.LANES, 48, 64, 128) | st.integers(1, 140)
 ROWS = around(1, 4, 6, 12, layout.GROUP_ROWS) | st.integers(1, 20)
 STEPS = st.integers(1, 12) | around(loop.CHUNK_TOKENS, 2 * loop.CHUNK_TOKENS)
 RATES = st.sampled_from([0, 0.3])

@@ -150,10 +150,10 @@ def check_step_function(*names):
 
 
 def plant(fault):
-    vectors, copy = pointwise._vectors, pointwise.copy
+    blocks, copy = pointwise.blocks, pointwise.copy
     match fault:
         case "overrun":
-            pointwise._vectors = lambda code, width: vectors(code, width + 1)
+            pointwise.blocks = lambda code, width, **options: blocks(code, width + 1, **options)
         case "underrun":
             pointwise.copy = lambda source, *rest: copy(source + -1, *rest)
         case "unwritten":

@@ -50,7 +50,7 @@ def test_indices_beyond_32_bits(tmp_path):
     cell = jaxrnn.ElmanCell(np.full((features, 1), 2.0**-12), [[0.0]], activation_fn=lambda a: a)
     inputs = np.memmap(tmp_path / "inputs", np.float32, "w+", shape=(1, time, features))
     inputs[0, -1] = np.arange(features)
-    sizes = handler.Sizes(time, batch=1, tasks=1, members=1)
+    sizes = handler.Sizes(time, batch=1, tasks=1, members=1, masks=1)
 
     def both_passes(cell, inputs):
         (_, outputs), pull_back = jax.vjp(lambda cell: jaxrnn.scan(cell, inputs), cell)
@@ -67,7 +67,7 @@ def test_indices_beyond_32_bits(tmp_path):
             lambda buffer: np.zeros(buffer.dimensions(sizes), buffer.dtype),
             (kernel.operands, (kernel.results, handler.SLOTS)),
         )
-        operands.live.live[0, -1], operands.carry[0][:] = True, carry
+        operands.live.live[0, 0, -1], operands.carry[0][:] = True, carry
         for array in operands.weights:
             array[:] = weight if array.size == features else 0
         frames = [inputs if frame.shape == inputs.shape else frame for frame in operands.frames]

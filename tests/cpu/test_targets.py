@@ -9,7 +9,7 @@ import pytest
 from llvmlite import binding
 
 import jaxrnn
-from jaxrnn.engines.cpu import compiler, packing, targets, tiles
+from jaxrnn.engines.cpu import compiler, packing, products, targets, tiles
 from jaxrnn.engines.cpu.targets import AVX2, AVX512, AVX512_BF16, NEON
 from jaxrnn.graphs.vocabulary import Unsupported
 from tests.cases import CELLS, Case, assert_same_bits, uses_kernel
@@ -62,6 +62,7 @@ def test_16_bit_operands_are_rounded_as_on_the_scan(dtype, target, patch):
 def test_every_tile_of_the_target_in_this_processors_instructions(target, patch):
     stand_in = targets.host()._replace(tile_panels=target.tile_panels)
     patch(targets, "host", lambda: stand_in)
+    patch(products, "LARGE_MATRIX", 0)  # So tiles prefetch.
     # One row ends at each step, so every height occurs, in spans of unequal width.
     case = Case("lstm", batch=(13,), time=13, hidden=59, flags=())
     case.options["seq_lengths"] = lengths = case.live.cumsum(0)[:, 0]

@@ -9,6 +9,7 @@
     tokens          the live steps, listed chunk by chunk
     walk            the work on them:
     pointwise       a stage's sweeps, lookups and reductions,
+    blocks          so many lanes at a time,
     vector_math     each operation on floats
     integer_math    and on integers,
     products        the products with the weights,

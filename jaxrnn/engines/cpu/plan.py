@@ -26,7 +26,7 @@ SHORTEST_LOAD = 8  # A sweep reads a lookup's pieces where they lie, if they are
 
 @dataclasses.dataclass
 class Sweep:
-    """One loop over `width` lanes. It loads all that it needs before it stores anything.
+    """One loop over `width` lanes. It loads all that it needs before it overwrites the carry.
 
     Attributes:
         lookups: The loads that go through offsets: the places of the table and of those.

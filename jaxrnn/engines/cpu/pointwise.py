@@ -4,19 +4,16 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from jaxrnn.engines.cpu import integer_math, vector_math
+from jaxrnn.engines.cpu.blocks import LANES, Block, blocks
 from jaxrnn.engines.cpu.code import Function
 from jaxrnn.engines.cpu.plan import InMemory, Sweep
-from jaxrnn.engines.cpu.tables import Place
+from jaxrnn.engines.cpu.tables import Per, Place
 from jaxrnn.engines.cpu.targets import PANEL
 from jaxrnn.engines.cpu.values import INT32, Index, Pointer, Vector
 from jaxrnn.graphs.nodes import Node, ordered
-
-# Each operation spans several registers, which overlaps the long chains of tanh and σ. Half this
-# many lanes measured 5% slower forward, and twice as many no faster.
-LANES = 32
 
 Address = Callable[[Place], Pointer]
 """Finds a place in this token's line of a table."""
@@ -34,8 +31,8 @@ def run(code: Function, work: Sweep | InMemory, address: Address, upcoming: Addr
 
 
 def copy(source: Pointer, destination: Pointer, width: int) -> None:
-    for column, lanes in _vectors(source.code, width):
-        (destination + column).store((source + column).load_vector(lanes))
+    for block in blocks(source.code, width):
+        block.store(destination, block.load(source))
 
 
 def zero(destination: Pointer, width: int) -> None:
@@ -60,26 +57,31 @@ def _sweep(code: Function, sweep: Sweep, address: Address, upcoming: Address | N
             length, stride = _piece_length(one), one.params["stride"]
             piece = _piece(one, first // length, *map(address, operands))
             sources[one] = piece + first % length * stride, not stride
-        for column, lanes in _vectors(code, stretch):
-            for line, offset in itertools.product(ahead, range(0, lanes, PANEL)):
-                (line + (first + column + offset)).prefetch()
+        for block in blocks(code, stretch, exact=bool(reductions)):
+            for line, offset in itertools.product(ahead, range(0, block.lanes, PANEL)):
+                (line + (first + block.column + offset)).prefetch()
             values: dict[Node, Vector] = {}
             for one in ordered(sweep.results, sources):
                 if one in sources:
-                    values[one] = _load(one, *sources[one], column, lanes)
+                    values[one] = _load(one, *sources[one], block)
                 else:
-                    values[one] = _compute(code, one, [values[o] for o in one.operands], lanes)
-            # Every load comes before the first store, which may overwrite the carry.
+                    operands = [values[operand] for operand in one.operands]
+                    values[one] = _compute(code, one, operands, block.lanes)
+                # Storing at once frees the registers, but the carry may yet be loaded.
+                for stored, place in sweep.stores:
+                    if stored is one and place.table.per is not Per.ROW:
+                        block.store(addresses[place] + first, values[one])
             for one, place in sweep.stores:
-                (addresses[place] + first + column).store(values[one])
+                if place.table.per is Per.ROW:
+                    block.store(addresses[place] + first, values[one])
             for (one, _), reduction in zip(sweep.reductions, reductions, strict=True):
                 reduction.add(values[one.operands[0]])
     for (_, place), reduction in zip(sweep.reductions, reductions, strict=True):
         addresses[place].store(reduction.result())
 
 
-def _load(one: Node, start: Pointer, repeats: bool, column: Index, lanes: int) -> Vector:
-    found = start.broadcast(lanes) if repeats else (start + column).load_vector(lanes)
+def _load(one: Node, start: Pointer, one_value: bool, block: Block) -> Vector:
+    found = start.broadcast(block.lanes) if one_value else block.load(start)
     return found.differs(0) if one.dtype == bool and not found.boolean else found
 
 
@@ -120,19 +122,19 @@ def _reduce(one: Node, result: Pointer, source: Pointer) -> None:
     code, how, inner = result.code, one.params["how"], one.params["inner"]
     count = one.operands[0].size // one.size
     with code.range(0, one.size // inner) as outer:
-        block, out = source + outer * (count * inner), result + outer * inner
+        lines, out = source + outer * (count * inner), result + outer * inner
         if inner == 1:
             reduction = _Reduction(code, how, count)
-            for column, lanes in _vectors(code, count):
-                reduction.add((block + column).load_vector(lanes))
+            for block in blocks(code, count, exact=True):
+                reduction.add(block.load(lines))
             out.store(reduction.result())
             return
-        for column, lanes in _vectors(code, inner):
-            total = code.variable((block + column).load_vector(lanes))
+        for block in blocks(code, inner):
+            total = code.variable(block.load(lines))
             with code.range(1, count) as line:
-                values = (block + line * inner + column).load_vector(lanes)
+                values = block.load(lines + line * inner)
                 total.value = vector_math.OPERATIONS[how](total.value, values)
-            (out + column).store(total.value)
+            block.store(out, total.value)
 
 
 def _lookup(one: Node, result: Pointer, table: Pointer, offsets: Pointer) -> None:
@@ -154,10 +156,9 @@ def _update(one: Node, result: Pointer, table: Pointer, offsets: Pointer, pieces
     with code.range(0, count) as index:
         offset = (offsets.to(INT32) + index).load()
         with code.when((offset >= 0) & (offset <= one.size - length)):
-            for column, lanes in _vectors(code, length):
-                place = result + offset + column
-                new = (pieces + index * length + column).load_vector(lanes)
-                place.store(new if how == "set" else operations[how](place.load_vector(lanes), new))
+            for block in blocks(code, length):
+                place, new = result + offset, block.load(pieces + index * length)
+                block.store(place, new if how == "set" else operations[how](block.load(place), new))
 
 
 def _piece(lookup: Node, index: Index, table: Pointer, offsets: Pointer) -> Pointer:
@@ -172,18 +173,5 @@ def _piece_length(lookup: Node) -> int:
 
 
 def _fill(destination: Pointer, width: int, values: Callable[[int], Vector]) -> None:
-    for column, lanes in _vectors(destination.code, width):
-        (destination + column).store(values(lanes))
-
-
-def _vectors(code: Function, width: int) -> Iterator[tuple[Index, int]]:
-    """Yields `(column, lanes)`: once inside a loop over whole vectors, and once for the rest.
-
-    The last vector is exactly as short as the rest, so nothing beyond a line is touched.
-    """
-    rest = width % LANES
-    if width > rest:
-        with code.range(0, width - rest, LANES) as column:
-            yield column, LANES
-    if rest:
-        yield width - rest, rest
+    for block in blocks(destination.code, width):
+        block.store(destination, values(block.lanes))
