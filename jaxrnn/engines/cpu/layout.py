@@ -18,7 +18,7 @@ _OWNERS = {
 
 
 class Route(NamedTuple):
-    """The operands that say at which steps to stop. They are empty if that is at all."""
+    """The operands that say at which steps to stop. They are empty if every step is live."""
 
     live: Any
     tokens: Any  # Of each row. They only balance the tasks.

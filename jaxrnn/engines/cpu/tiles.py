@@ -1,8 +1,8 @@
 """The matrix product, `out = start + left @ right`, in tiles that fit the registers.
 
-This one routine does every product but the smallest. Sizes and strides are arguments, so it is
-compiled once per process. Each sum runs in order of depth whatever the tiling, so a row's result
-does not depend on the rows beside it.
+This one routine does every product but the smallest. Sizes and strides are arguments, so a
+process compiles it once for each `Tiling`. Each sum runs in order of depth whatever the tiles, so a
+row's result does not depend on the rows beside it.
 
 Each float of `left` and `right` is a *word*, which may hold `per_word` narrower values that are
 neighbours in depth. The depth counts words.
@@ -121,9 +121,8 @@ def multiply(
     if half is not None:
         # With fewer rows, the few sums of so narrow a tile would each wait for itself.
         with code.when(trims := half & (code.integer(rows) > 2) & (panels > 1)):
-            call(
-                Tiling(tiling.per_word, trim=PANEL // 2), (v.from_(0, panels - 2) for v in views), 2
-            )
+            ends = (view.from_(0, panels - 2) for view in views)
+            call(Tiling(tiling.per_word, trim=PANEL // 2), ends, 2)
         panels = code.choose(trims, panels - 2, panels)
     if mirror is not None:
         views = (view.mirrored(panels).if_(mirror, view) for view in views)
