@@ -61,6 +61,22 @@ def test_weights_sharded_over_a_model_axis(axis_type, expected):
 
 
 @pytest.mark.sample(1)
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_per_example_gradients_of_a_large_cell(axis_type):
+    case = Case("gru", batch=(8,), hidden=110, flags=("seq_lengths",))
+    args = case.layer, case.inputs, np.int32(case.options["seq_lengths"])
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,))
+
+    def per_example(**options):
+        return jax.jit(jax.vmap(training(**options), (None, 0, 0)))
+
+    expected = per_example(implementation="autodiff")(*args)
+    with jax.set_mesh(mesh):
+        got = per_example()(*map(jax.device_put, args, (P(), P("data"), P("data"))))
+    assert_close(got, expected)
+
+
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", ["kernel", "xla", "autodiff"])
 def test_shard_map(implementation, expected):
     mesh = jax.make_mesh((4,), ("data",), (AxisType.Explicit,))

@@ -90,6 +90,19 @@ def test_a_transform_matches_autodiff(name):
     assert_close(got, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [(BY_MEMBER, BY_ROW), (BY_ROW, BY_MEMBER)])
+def test_per_example_gradients_of_an_ensemble_of_large_cells(axes):
+    cell = Case("lstm", hidden=100, features=CASE.inputs.shape[-1]).layer
+    ensemble = jax.tree.map(lambda w: jnp.stack([w, -w]), cell)
+
+    def run(implementation):
+        train = gradients(functools.partial(loss_with, implementation))
+        return jax.jit(functools.reduce(jax.vmap, axes, train))(ensemble, *ARGS[1:])
+
+    assert_close(run("kernel"), run("autodiff"))
+
+
 def test_vmap_over_rows_is_one_call_of_each_kernel():
     loss = functools.partial(loss_with, "auto")
     text = jax.jit(gradients(summed(jax.vmap(loss, BY_ROW)))).lower(*ARGS).as_text()
