@@ -21,9 +21,9 @@ from jaxrnn.engines.cpu.dots import Dot
 from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.values import INT64, POINTER, VOID, Index, Int, Pointer
 
-# A block of `left` this deep and this tall is 384 KiB. It stays in the second-level cache while
-# the panels of `right` pass by. Smaller blocks measured up to 3% slower at 512 units.
-BLOCK_DEPTH = 512
+# A block of `left` this deep and this tall stays in cache while the panels of `right` pass by. Each
+# further block in depth costs a pass over `out`, some 2% of the time.
+BLOCK_DEPTH = 1024
 BLOCK_ROWS = 192
 
 PREFETCH_ROWS = 4  # A tile this tall has loads to spare.
