@@ -15,6 +15,7 @@ from llvmlite import ir
 from jaxrnn.engines.cpu.values import (
     BYTE,
     FLOAT,
+    INT32,
     INT64,
     POINTER,
     Index,
@@ -136,14 +137,21 @@ class Function:
         return self.builder.if_then(condition.raw)
 
     @contextlib.contextmanager
-    def while_(self, condition: Callable[[], Int]) -> Iterator[None]:
+    def while_(self, condition: Callable[[], Int], *, hot: bool = False) -> Iterator[None]:
+        """A `hot` loop begins with a cache line. A short one is up to a tenth slower otherwise."""
         test, body, end = (self.builder.append_basic_block(n) for n in ("test", "loop", "end"))
         self.builder.branch(test)
         self.builder.position_at_end(test)
         self.builder.cbranch(condition().raw, body, end)
         self.builder.position_at_end(body)
         yield
-        self.builder.branch(test)
+        back = self.builder.branch(test)
+        if hot:
+            options = self.module.add_metadata(
+                [self.module.add_metadata(["llvm.loop.align", INT32(64)])]
+            )
+            options.operands = options, *options.operands[-1:]  # LLVM wants it to name itself.
+            back.set_metadata("llvm.loop", options)
         self.builder.position_at_end(end)
 
     @contextlib.contextmanager
@@ -157,10 +165,12 @@ class Function:
         self.builder.position_at_end(end)
 
     @contextlib.contextmanager
-    def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Int]:
+    def range(
+        self, start: Index, stop: Index, step: Index = 1, *, hot: bool = False
+    ) -> Iterator[Int]:
         """A loop like Python's `for index in range(start, stop, step)`, for a positive step."""
         counter = self.variable(start)
-        with self.while_(lambda: counter.value < stop):
+        with self.while_(lambda: counter.value < stop, hot=hot):
             index = counter.value
             yield index
             counter.value = index + step

@@ -196,7 +196,7 @@ def multiply_row(
                 total.value += value * right.at_float(k, column).load_vector(lanes)
 
         whole = depth - depth % strands
-        with code.range(0, whole, strands) as k:
+        with code.range(0, whole, strands, hot=True) as k:
             for offset, strand in enumerate(sums):
                 add(k + offset, strand)
         for k, strand in zip(range(whole, depth), sums, strict=False):
@@ -281,7 +281,7 @@ def multiply_tile(
     sums = {(row, c): code.variable(code.splat(0, lanes)) for row in range(rows) for c in columns}
     lines = [left.at(row, 0) + shifts.at(row, 0).to(INT64).load() for row in range(rows)]
 
-    with code.range(0, depth) as k:
+    with code.range(0, depth, hot=True) as k:
         if ahead and rows >= PREFETCH_ROWS:
             ahead.at(k, 0).prefetch()
         value = functools.cache(lambda row: (lines[row] + k * left.column_stride).broadcast(lanes))
