@@ -78,7 +78,8 @@ def training(function: Callable[..., Any], primals: tuple[Any, ...], *others: An
 
     def both_passes(primals: Any, cotangents: Any, others: Any) -> Any:
         results, pull_back = jax.vjp(lambda *args: function(*args, *others), *primals)
-        return results, pull_back(cotangents)
+        # An integer's gradient is a float0, which would send every call through JAX's slow path.
+        return results, [d for d in jax.tree.leaves(pull_back(cotangents)) if d.dtype != jax.float0]
 
     rng, types = np.random.default_rng(0), jax.eval_shape(function, *primals, *others)
     cotangents = jax.tree.map(lambda t: rng.standard_normal(t.shape).astype(t.dtype), types)
