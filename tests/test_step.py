@@ -64,3 +64,14 @@ def test_initialize_carry_mirrors_the_layer():
     expected = ((jaxrnn.LSTMCarry(four, four), five), five)
     assert jax.tree.structure(carry) == jax.tree.structure(expected)
     assert_same_bits(carry, expected)
+
+
+def test_one_rows_backward_pass_on_the_scan_takes_the_matrix_first():
+    """XLA would otherwise transpose it at every step. It is square, so only values tell a slip."""
+    case = Case("elman", batch=(), features=5, hidden=5, flags=())
+    case.check("xla")
+    train = jax.grad(lambda layer: case.scan(layer, implementation="xla")[1].sum())
+    text = jax.jit(train).lower(case.layer).as_text()
+    assert "contracting_dims = [1] x [0] : (tensor<5x5xf32>, tensor<5xf32>)" in text.replace(
+        ", precision = [DEFAULT, DEFAULT]", ""
+    )

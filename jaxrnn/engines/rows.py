@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxrnn.engines.common import where
 from jaxrnn.graphs.evaluation import compute, evaluate
 from jaxrnn.graphs.nodes import Node, dependents, ordered
-from jaxrnn.graphs.vocabulary import is_inexact
+from jaxrnn.graphs.vocabulary import is_inexact, precisions
 
 # Rows of zeros, with cotangents of zero, add exactly nothing to these ones' weights.
 _PRODUCTS = ("conv_general_dilated", "dot_general", "gather")
@@ -40,7 +40,8 @@ def for_rows(
         chosen = [one for one in results if one in varying]
 
         def one_row(*values: Array) -> list[Array]:
-            return evaluate(chosen, {**weights, **dict(zip(rows, values, strict=True))})
+            known = {**weights, **dict(zip(rows, values, strict=True))}
+            return evaluate(chosen, known, _matrix_first if live.size == 1 else compute)
 
         found = _mapped(one_row, live.ndim, 0)(*rows.values()) if chosen else []
         arrays = evaluate(results, {**weights, **dict(zip(chosen, found, strict=True))})
@@ -51,6 +52,15 @@ def for_rows(
 def is_large(weight: Node, others: Sequence[Node]) -> bool:
     """Whether a copy of a weight for each row would dwarf these values of the row."""
     return weight.size > max(one.size for one in others)
+
+
+def _matrix_first(one: Node, operands: list[Any]) -> Any:
+    """Takes `v @ M.T` as `M @ v`. For one row, XLA would transpose a large `M` at every step."""
+    turned = one.op == "dot_general" and one.params["dimension_numbers"] == (((0,), (1,)), ((), ()))
+    if not (turned and operands[0].ndim == 1 and len(set(precisions(one))) <= 1):
+        return compute(one, operands)
+    numbers = {"dimension_numbers": (((1,), (0,)), ((), ()))}
+    return one.primitive.bind(*reversed(operands), **{**one.params, **numbers})
 
 
 def _guarded(varying: set[Node], live: Array, one: Node, operands: list[Any]) -> Any:
