@@ -93,6 +93,7 @@ def test_rounding_calls_no_library_function(dtype, target):
     ("target", "options"),
     [
         *((target, {"prefetches": True}) for target in MULTIPLY_ADD),
+        *((target, {"in_bands": True}) for target in (AVX512, AVX2, NEON)),
         *((target, {"trim": 8}) for target in (AVX2, NEON)),
     ],
     ids=lambda one: one.name if isinstance(one, targets.Target) else min(one),
@@ -102,7 +103,9 @@ def test_no_tile_spills_its_sums(target, options):
     assembly = compiler.assembly(tiles.routine(target, tiling), target)
     loops = re.findall(r"^(\.?LBB\w+):((?:\n\t.*)*?\s\1)$", assembly, re.MULTILINE)
     tile_loops = [body for _, body in loops if re.search(MULTIPLY_ADD[target], body)]
-    assert len(tile_loops) == (4 if tiling.trim else sum(target.tile_panels))
+    assert len(tile_loops) == (
+        2 if tiling.in_bands else 4 if tiling.trim else sum(target.tile_panels)
+    )
     for body in tile_loops:
         assert not re.search(r"mm\d+, .*\(%rsp\)|\(%rsp\), %[xyz]mm|q\d+, \[sp", body), body
 

@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 
 import jaxrnn
-from jaxrnn.engines.cpu import compiler, engine, layout, loop, splitting, tiles, totals
+from jaxrnn.engines.cpu import (
+    bands,
+    compiler,
+    engine,
+    layout,
+    loop,
+    products,
+    splitting,
+    tiles,
+    totals,
+)
 from jaxrnn.graphs.vocabulary import Unsupported
 from tests.cases import Case, assert_close, assert_same_bits
 
@@ -29,6 +39,22 @@ def test_teams_and_packing_change_no_bit(form, split):
     for members, packs in [(3, 0), (16, 1)]:
         split(tasks=2, members=members, packs=packs)
         assert_same_bits(case.run(implementation="kernel"), alone)
+
+
+@pytest.mark.sample(1)
+@pytest.mark.parametrize(
+    ("form", "features", "members"), [("lstm", tiles.BLOCK_DEPTH + 5, 1), ("gru_before", 5, 3)]
+)
+def test_bands_give_the_bits_of_tiles(form, features, members, patch, split):
+    case = Case(form, batch=(9,), time=20, features=features, hidden=67)
+    assert loop.CHUNK_TOKENS * 67 // 16 > bands.SUMS  # So the sums take several spans.
+    patch(products, "LARGE_MATRIX", 0)
+    results = []
+    for packs in 0, 1:
+        split(tasks=1, members=members, packs=packs)
+        results.append(case.run(implementation="kernel"))
+    assert_close(results[0], case.expected())
+    assert_same_bits(*results)
 
 
 @pytest.mark.sample(2)

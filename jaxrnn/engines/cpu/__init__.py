@@ -15,7 +15,9 @@
     products        the products with the weights,
     totals          and the sums over all tokens
     tiles, packing  the one matrix product, the form of its operands,
-    dots            and its innermost step
+    dots            its innermost step,
+    bands           its way through a large matrix that is not packed,
+    matrices        and the views that it takes
     team, relay     how workers share all that
     handler, job    XLA's call of a kernel, and its threads
     row             the kernel for one row without XLA, which `jaxrnn.native` serves:

@@ -92,11 +92,11 @@ class Function:
         counter.store(passes + 1)
         return passes
 
-    def allocate(self, kind: Any) -> Pointer:
+    def allocate(self, kind: Any, align: int = 16) -> Pointer:
         """Stack memory. It is reserved once, on entry, even if this is called in a loop."""
         slot: Any = self._locals.alloca(kind)
         self._locals.position_before(self._locals.block.terminator)
-        slot.type, slot.align = POINTER, 16
+        slot.type, slot.align = POINTER, align
         return Pointer(self, slot, kind)
 
     def integers(self, count: int) -> Pointer:

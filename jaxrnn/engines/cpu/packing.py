@@ -7,8 +7,8 @@ from llvmlite import ir
 
 from jaxrnn.engines.cpu import compiler
 from jaxrnn.engines.cpu.code import ENTRY, Function
+from jaxrnn.engines.cpu.matrices import Matrix
 from jaxrnn.engines.cpu.targets import PANEL, Target
-from jaxrnn.engines.cpu.tiles import Matrix
 from jaxrnn.engines.cpu.values import (
     BYTE,
     ELEMENTS,

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from jaxrnn.engines.cpu import packing, tiles
 from jaxrnn.engines.cpu.handler import Buffer, Worker
 from jaxrnn.engines.cpu.layout import Layout
+from jaxrnn.engines.cpu.matrices import Matrix, count_panels, zeros
 from jaxrnn.engines.cpu.packing import Format
 from jaxrnn.engines.cpu.plan import InMemory, is_small
 from jaxrnn.engines.cpu.tables import Per, Place, Table
 from jaxrnn.engines.cpu.targets import PANEL, Target
-from jaxrnn.engines.cpu.tiles import Matrix, Tiling, count_panels
+from jaxrnn.engines.cpu.tiles import Tiling
 from jaxrnn.engines.cpu.tokens import Span
 from jaxrnn.engines.cpu.values import Index, Int
 from jaxrnn.engines.cpu.walk import Walk
@@ -55,6 +56,11 @@ class Factor(NamedTuple):
     @property
     def can_stay_in_place(self) -> bool:
         return not (self.small or self.view.transposed or self.form.rounds or self.width < PANEL)
+
+    def in_bands(self, rows: Int, in_place: Int) -> Int | None:
+        """Bands are up to three times as fast as tiles here, and elsewhere up to a fifth slower."""
+        size = self.depth * self.width
+        return in_place & (rows * size > LARGE_MATRIX) if 2 * size >= LARGE_MATRIX else None
 
 
 class Products:
@@ -123,7 +129,9 @@ class Products:
         start = start_of(walk, product)
         right, panels = self._as_packed(worker, weight), code.integer(count_panels(width))
         in_place = weight.can_stay_in_place and worker.sizes.packs.equals(0)
+        in_bands = None
         if in_place is not False:
+            in_bands = weight.in_bands(tokens.size, in_place)
             right = self._in_place(worker, weight, PANEL).if_(in_place, right)
             panels = code.choose(in_place, width // PANEL, panels)
 
@@ -143,7 +151,7 @@ class Products:
             first, stop = part.of(panels)
             half = tiles.ends_in_half(worker.target, width, stop)
             views = [view.from_(0, first) for view in (out, start, right)]
-            run(views, stop - first, mirror=mirror, half=half)
+            run(views, stop - first, mirror=mirror, half=half, in_bands=in_bands)
             if in_place is not False and width % PANEL:
                 # The last panel is moved left to fit the matrix, and repeats some columns.
                 with code.when(in_place & stop.equals(panels)):
@@ -166,7 +174,7 @@ class Products:
     def _left(self, walk: Walk, product: InMemory, tokens: Span) -> tuple[Matrix, Matrix]:
         """The tokens' values as tiles take them, and the shift of each row."""
         weight, table = self._weights[product.result], product.operands[0].table
-        left, unshifted = walk.matrix(table, 1, tokens.first), tiles.zeros(walk.worker.code)
+        left, unshifted = walk.matrix(table, 1, tokens.first), zeros(walk.worker.code)
         if table.per in (Per.FRAME, Per.ROW):
             return left._replace(row_stride=0), Matrix(walk.offsets(table, tokens), 1, 0)
         if not weight.form.rounds:
@@ -187,5 +195,5 @@ class Products:
 def start_of(walk: Walk, product: InMemory) -> Matrix:
     """What its sums are added to: its bias, or zeros."""
     if len(product.operands) < 3:
-        return tiles.zeros(walk.worker.code)
+        return zeros(walk.worker.code)
     return Matrix(walk.start_of(product.operands[2].table), 0, PANEL)

@@ -106,8 +106,8 @@ def choose_sizes(
     time: int, rows: int, cost: Cost, models: int = 1, *, masked: bool = False
 ) -> Sizes:
     """The split of each of some models, which run side by side."""
-    # Packed weights are a quarter faster to read for one row, and a twentieth for many.
-    packs = time * (rows + 16) >= 320
+    # Packed weights are a third faster to read for one row, and a tenth or more for many.
+    packs = time * (rows + 8) >= 160
     folds = cost.summed > 0 and time * rows > FOLD_CHUNKS * cost.chunk_tokens
     most = _most_tasks(time, rows, cost, models)
     ways = (

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from jaxrnn.engines.cpu import tiles
 from jaxrnn.engines.cpu.dots import Dot
 from jaxrnn.engines.cpu.handler import Worker
+from jaxrnn.engines.cpu.matrices import Matrix, count_panels
 from jaxrnn.engines.cpu.plan import InMemory
 from jaxrnn.engines.cpu.products import Factor, Products, start_of
 from jaxrnn.engines.cpu.targets import PANEL
-from jaxrnn.engines.cpu.tiles import BLOCK_DEPTH, Matrix, count_panels
+from jaxrnn.engines.cpu.tiles import BLOCK_DEPTH
 from jaxrnn.engines.cpu.tokens import Span
 from jaxrnn.engines.cpu.values import Int
 from jaxrnn.engines.cpu.walk import Walk

@@ -4,8 +4,8 @@ import dataclasses
 import enum
 from typing import NamedTuple
 
+from jaxrnn.engines.cpu.matrices import count_panels
 from jaxrnn.engines.cpu.targets import PANEL
-from jaxrnn.engines.cpu.tiles import count_panels
 
 
 class Per(enum.Enum):

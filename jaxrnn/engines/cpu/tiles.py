@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from jaxrnn.engines.cpu import compiler
+from jaxrnn.engines.cpu import bands, compiler
 from jaxrnn.engines.cpu.code import ENTRY, Function, Variable
 from jaxrnn.engines.cpu.dots import Dot
+from jaxrnn.engines.cpu.matrices import Matrix, count_panels, zeros
 from jaxrnn.engines.cpu.targets import PANEL, Target
 from jaxrnn.engines.cpu.values import INT64, POINTER, VOID, Index, Int, Pointer
 
@@ -29,62 +30,23 @@ BLOCK_ROWS = 192
 PREFETCH_ROWS = 4  # A tile this tall has loads to spare.
 
 
-class Matrix(NamedTuple):
-    """A strided view. A column of `left` is one float; a column of the others is a panel."""
-
-    address: Pointer
-    row_stride: Index
-    column_stride: Index
-
-    def at(self, row: Index, column: Index) -> Pointer:
-        return self.address + row * self.row_stride + column * self.column_stride
-
-    def at_float(self, row: Index, column: int) -> Pointer:
-        """For a view whose columns are panels."""
-        return self.at(row, column // PANEL) + column % PANEL
-
-    def from_(self, row: Index, column: Index) -> "Matrix":
-        return self._replace(address=self.at(row, column))
-
-    def from_column(self, floats: int) -> "Matrix":
-        """For a view whose panels lie side by side: it may start inside a panel."""
-        return self._replace(address=self.address + self.column_stride * floats // PANEL)
-
-    def mirrored(self, columns: Index) -> "Matrix":
-        return Matrix(self.at(0, columns - 1), self.row_stride, 0 - self.column_stride)
-
-    def transposed(self) -> "Matrix":
-        return Matrix(self.address, self.column_stride, self.row_stride)
-
-    def if_(self, condition: Int, otherwise: "Matrix") -> "Matrix":
-        pairs = zip(self, otherwise, strict=True)
-        return Matrix(*(condition.code.choose(condition, *pair) for pair in pairs))
-
-
 class Tiling(NamedTuple):
     """All that the routine's code depends on, beside the target.
 
     Attributes:
         prefetches: Whether tiles fetch one of the next panels of `right` meanwhile.
         trim: How many columns at the end it only zeroes. Then it takes exactly two panels.
+        in_bands: Whether it takes `bands` instead of tiles.
     """
 
     per_word: int
     prefetches: bool = False
     trim: int = 0
+    in_bands: bool = False
 
     def widths(self, target: Target) -> tuple[int, ...]:
         """For tiles of 1, 2, ... rows, the most panels that they may span."""
         return (2,) * 4 if self.trim else target.tile_panels
-
-
-def count_panels(columns: int) -> int:
-    return -(-columns // PANEL)
-
-
-def zeros(code: Function) -> Matrix:
-    """Zeros of any shape, to start from."""
-    return Matrix(code.constant(bytes(4 * PANEL)), 0, 0)
 
 
 def multiply(
@@ -101,6 +63,7 @@ def multiply(
     *,
     mirror: Int | None = None,
     half: Int | None = None,
+    in_bands: Int | None = None,
 ) -> None:
     """Emits a call of the routine. `start` may be `out`.
 
@@ -108,6 +71,7 @@ def multiply(
         shifts: They move each row of `left`.
         mirror: Whether to go from right to left.
         half: Whether the second half of the last panel may be left out.
+        in_bands: Whether to take `bands` instead of tiles.
     """
     code = out.address.code
     shifts, panels = shifts or zeros(code), code.integer(panels)
@@ -118,6 +82,10 @@ def multiply(
         code.call(name, VOID, rows, depth, panels, *out, *start, *left, *right, *shifts)
 
     views = out, start, right
+    if in_bands is not None:
+        with code.when(in_bands):
+            call(Tiling(1, in_bands=True), views, panels)
+        panels = code.choose(in_bands, 0, panels)
     if half is not None:
         # With fewer rows, the few sums of so narrow a tile would each wait for itself.
         with code.when(trims := half & (code.integer(rows) > 2) & (panels > 1)):
@@ -143,14 +111,12 @@ def routine(target: Target, tiling: Tiling) -> Any:
     out, start, left, right, shifts = (Matrix(*views[i : i + 3]) for i in range(0, len(views), 3))
     shifts = shifts._replace(address=shifts.address.to(INT64))
 
+    block = bands.multiply_block if tiling.in_bands else functools.partial(_block, target, tiling)
     done = code.variable(0)
     with code.until(lambda: done.value >= depth):
         k = done.value
         with code.range(0, rows, BLOCK_ROWS) as row:
-            _block(
-                code,
-                target,
-                tiling,
+            block(
                 out.from_(row, 0),
                 start.if_(k.equals(0), out).from_(row, 0),
                 left.from_(row, k),
@@ -209,7 +175,6 @@ def multiply_row(
 
 
 def _block(
-    code: Function,
     target: Target,
     tiling: Tiling,
     out: Matrix,
@@ -222,7 +187,7 @@ def _block(
     panels: Int,
 ) -> None:
     """Covers a block with tiles of nearly equal height: 8 rows are 4 + 4, as 6 + 2 is slower."""
-    dot, widths = Dot(target, tiling.per_word), tiling.widths(target)
+    code, dot, widths = rows.code, Dot(target, tiling.per_word), tiling.widths(target)
     heights = range(1, len(widths) + 1)
     tiles = rows.ceil_div(heights[-1])
     short, taller_tiles = rows // tiles, rows % tiles

@@ -17,10 +17,11 @@ from jax import Array
 
 from jaxrnn.engines.cpu import packing, pointwise, tiles
 from jaxrnn.engines.cpu.handler import Buffer, Worker
+from jaxrnn.engines.cpu.matrices import Matrix, count_panels, zeros
 from jaxrnn.engines.cpu.packing import Format
 from jaxrnn.engines.cpu.plan import Total
 from jaxrnn.engines.cpu.targets import PANEL, Target
-from jaxrnn.engines.cpu.tiles import Matrix, Tiling, count_panels
+from jaxrnn.engines.cpu.tiles import Tiling
 from jaxrnn.engines.cpu.values import Int, Pointer
 from jaxrnn.engines.cpu.walk import Walk
 
@@ -83,7 +84,7 @@ class Totals:
                 first, stop = part.of(panels)
                 starts = (worker.addresses[b] + owner * b.floats_per_part for b in buffers)
                 out, folded = (Matrix(start, panels * PANEL, PANEL) for start in starts)
-                start = tiles.zeros(code).if_(afresh, out)
+                start = zeros(code).if_(afresh, out)
                 for left, right, some, count in self._operands(
                     walk, total, form, tokens, first, stop
                 ):
@@ -146,7 +147,7 @@ def _fold(total: Pointer, folded: Pointer, afresh: Int) -> None:
     """Moves a panel into the folded sum, and leaves in its place what that has rounded off."""
     code = total.code
     small = total.load_vector(PANEL)
-    large = code.choose(afresh, tiles.zeros(code).address, folded).load_vector(PANEL)
+    large = code.choose(afresh, zeros(code).address, folded).load_vector(PANEL)
     both = large + small
     folded.store(both)
     total.store((both.intrinsic("fabs") < math.inf).select(small - (both - large), 0))

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from jaxrnn.engines.cpu import pointwise
 from jaxrnn.engines.cpu.handler import Buffer, Worker
 from jaxrnn.engines.cpu.layout import Layout
+from jaxrnn.engines.cpu.matrices import Matrix
 from jaxrnn.engines.cpu.plan import InMemory, Sweep
 from jaxrnn.engines.cpu.tables import Per, Place, Table
-from jaxrnn.engines.cpu.tiles import Matrix
 from jaxrnn.engines.cpu.tokens import Rows, Span, Tokens
 from jaxrnn.engines.cpu.values import Index, Int, Pointer
 from jaxrnn.graphs.program import Rate
