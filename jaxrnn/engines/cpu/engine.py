@@ -33,6 +33,7 @@ _PRECISIONS = {"DEFAULT", "HIGH", "HIGHEST", "F32_F32_F32"}
 # In multiply-adds. Below this, XLA's own code is faster, and it can fuse a caller's loop around it.
 # One row only streams the weights, as XLA does, until they are enough for a second core.
 _LEAST_STEP, _LEAST_STEP_OF_ONE_ROW = 40_000, 400_000
+_CACHED_WEIGHTS = 400_000  # A kernel copies so many faster than XLA multiplies two rows by them.
 
 generate = functools.lru_cache(maxsize=256)(Generated)
 
@@ -127,7 +128,7 @@ class _Call:
 def _fewest_frames(form: Form, time: int) -> int:
     """A kernel copies the weights to round or transpose them. In a loop, XLA does that once."""
     if time == 1 and any(view and view.transposed for view in form.views):
-        return 32
+        return 2 if form.count_weights() <= _CACHED_WEIGHTS else 32
     rounds = any(one.params.get("rounding", "float32") != "float32" for one in form.program.nodes())
     return 8 if rounds else 0
 

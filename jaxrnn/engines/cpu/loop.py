@@ -40,6 +40,10 @@ class Form(NamedTuple):
     name: str = "forward"
     row_chunk: int | None = None
 
+    def count_weights(self) -> int:
+        """Those of its products."""
+        return sum(one.operands[1].size for one in self.program.nodes() if one.op == "product")
+
 
 class Written(NamedTuple):
     """What a kernel writes. `Totals.gather` turns its sums into the program's."""

@@ -28,8 +28,7 @@ class RowLoop(Generated):
     """Its `write_loop` takes a `RowWalk`."""
 
     def __init__(self, form: Form) -> None:
-        weights = sum(one.operands[1].size for one in form.program.nodes() if one.op == "product")
-        in_cache = weights <= SINGLE_STEP_WEIGHTS
+        in_cache = form.count_weights() <= SINGLE_STEP_WEIGHTS
         super().__init__(form._replace(row_chunk=1 if in_cache else CHUNK_STEPS), Strips)
         self._movable = None if in_cache else _movable(self.layout.plan.stages)
 
