@@ -98,7 +98,9 @@ def test_auto_leaves_a_single_step_of_few_rows_to_the_scan(rows, hidden, engines
     cell = jaxrnn.GRUCell.init(jax.random.key(0), 4, hidden)
     forward, backward = sorted(which_engines(train, cell), reverse=True)
     assert [forward.engine, backward.engine] == engines
-    assert (f"fewer than {32 if hidden == 400 else 2} frames" in backward.reason) == (backward.engine == "xla")
+    assert (f"fewer than {32 if hidden == 400 else 2} frames" in backward.reason) == (
+        backward.engine == "xla"
+    )
     assert {c.engine for c in which_engines(train, cell, implementation="kernel")} == {"kernel"}
 
 

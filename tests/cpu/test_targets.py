@@ -59,10 +59,11 @@ def test_16_bit_operands_are_rounded_as_on_the_scan(dtype, target, patch):
 
 @pytest.mark.sample(1)
 @each_target
-def test_every_tile_of_the_target_in_this_processors_instructions(target, patch):
+def test_every_tile_of_the_target_in_this_processors_instructions(target, patch, split):
     stand_in = targets.host()._replace(tile_panels=target.tile_panels)
     patch(targets, "host", lambda: stand_in)
     patch(products, "LARGE_MATRIX", 0)  # So tiles prefetch.
+    split(tasks=1, members=1, packs=1)
     # One row ends at each step, so every height occurs, in spans of unequal width.
     case = Case("lstm", batch=(13,), time=13, hidden=59, flags=())
     case.options["seq_lengths"] = lengths = case.live.cumsum(0)[:, 0]

@@ -24,8 +24,8 @@ class Matrix(NamedTuple):
     def from_(self, row: Index, column: Index) -> "Matrix":
         return self._replace(address=self.at(row, column))
 
-    def from_column(self, floats: int) -> "Matrix":
-        """For a view whose panels lie side by side: it may start inside a panel."""
+    def from_column(self, floats: Index) -> "Matrix":
+        """It may start inside a panel, if those lie side by side."""
         return self._replace(address=self.address + self.column_stride * floats // PANEL)
 
     def mirrored(self, columns: Index) -> "Matrix":

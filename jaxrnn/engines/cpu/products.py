@@ -1,6 +1,6 @@
 """A kernel's products with the weights. A team splits each by panels of columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from jaxrnn.engines.cpu import packing, tiles
@@ -18,9 +18,7 @@ from jaxrnn.engines.cpu.walk import Walk
 from jaxrnn.graphs.program import Rate
 
 NARROW_PANELS = 5
-# A matrix of so many weights outgrows the caches, and prefetching gains up to a third. For a
-# smaller one it loses up to a tenth.
-LARGE_MATRIX = 2**21
+LARGE_MATRIX = 2**20  # So many weights outgrow the second-level cache by far.
 
 
 class View(NamedTuple):
@@ -50,17 +48,16 @@ class Factor(NamedTuple):
         return fits and self.view.transposed and not self.form.rounds
 
     @property
-    def tiling(self) -> Tiling:
-        return Tiling(self.form.per_word, prefetches=self.depth * self.width >= LARGE_MATRIX)
+    def size(self) -> int:
+        return self.depth * self.width
 
     @property
     def can_stay_in_place(self) -> bool:
         return not (self.small or self.view.transposed or self.form.rounds or self.width < PANEL)
 
-    def in_bands(self, rows: Int, in_place: Int) -> Int | None:
-        """Bands are up to three times as fast as tiles here, and elsewhere up to a fifth slower."""
-        size = self.depth * self.width
-        return in_place & (rows * size > LARGE_MATRIX) if 2 * size >= LARGE_MATRIX else None
+    def prefetches(self, target: Target) -> bool:
+        """That gains up to a third, but only where tiles would wait. Wider registers do sooner."""
+        return self.size >= LARGE_MATRIX * (1 if target.lanes == PANEL else 2)
 
 
 class Products:
@@ -125,37 +122,42 @@ class Products:
 
     def _in_tiles(self, walk: Walk, product: InMemory, tokens: Span) -> None:
         worker, weight = walk.worker, self._weights[product.result]
-        code, form, depth, width = worker.code, weight.form, weight.depth, weight.width
-        start = start_of(walk, product)
-        right, panels = self._as_packed(worker, weight), code.integer(count_panels(width))
-        in_place = weight.can_stay_in_place and worker.sizes.packs.equals(0)
-        in_bands = None
-        if in_place is not False:
-            in_bands = weight.in_bands(tokens.size, in_place)
-            right = self._in_place(worker, weight, PANEL).if_(in_place, right)
-            panels = code.choose(in_place, width // PANEL, panels)
-
-        out = walk.matrix(product.result, PANEL, tokens.first)
+        code, target, width = worker.code, worker.target, weight.width
+        out, start = walk.matrix(product.result, PANEL, tokens.first), start_of(walk, product)
+        in_place = worker.sizes.packs < int(weight.can_stay_in_place)
+        panels = code.choose(in_place, width // PANEL, count_panels(width))
         # Every other call goes from right to left, and so begins with what is still in cache.
         mirror = code.count_passes() % 2 > 0
         with worker.team.phase(panels) as part:
-            left, shifts = self._left(walk, product, tokens)
+            (left, shifts), (first, stop) = self._left(walk, product, tokens), part.of(panels)
 
-            def run(views: Sequence[Matrix], panels: Index, **options: Int | None) -> None:
-                out, start, right = views
-                sizes = tokens.size, form.words(depth), panels, shifts
-                tiles.multiply(
-                    worker.target, weight.tiling, out, start, left, right, *sizes, **options
-                )
+            def run(
+                tiling: Tiling, right: Matrix, column: Index, panels: Index, **options: Int | None
+            ) -> None:
+                own_out, own_start, right = (m.from_column(column) for m in (out, start, right))
+                sizes = tokens.size, weight.form.words(weight.depth), panels, shifts
+                tiles.multiply(target, tiling, own_out, own_start, left, right, *sizes, **options)
 
-            first, stop = part.of(panels)
-            half = tiles.ends_in_half(worker.target, width, stop)
-            views = [view.from_(0, first) for view in (out, start, right)]
-            run(views, stop - first, mirror=mirror, half=half, in_bands=in_bands)
-            if in_place is not False and width % PANEL:
+            own = first * PANEL, stop - first
+            with code.when(~in_place):
+                tiling = Tiling(weight.form.per_word, weight.prefetches(target))
+                half = tiles.ends_in_half(target, width, stop)
+                run(tiling, self._as_packed(worker, weight), *own, mirror=mirror, half=half)
+            if not weight.can_stay_in_place:
+                return
+            right, in_tiles = self._in_place(worker, weight, PANEL), in_place
+            if weight.size >= LARGE_MATRIX:
+                # Bands are up to twice as fast as tiles here, and elsewhere up to a third slower.
+                in_bands = in_place & (tokens.size * weight.size > 2 * LARGE_MATRIX)
+                with code.when(in_bands):
+                    run(Tiling(1, in_bands=True), right, *own)
+                in_tiles &= ~in_bands
+            with code.when(in_tiles):
+                run(Tiling(1), right, *own, mirror=mirror)
+            if width % PANEL:
                 # The last panel is moved left to fit the matrix, and repeats some columns.
                 with code.when(in_place & stop.equals(panels)):
-                    run([view.from_column(width - PANEL) for view in (out, start, right)], 1)
+                    run(Tiling(1), right, width - PANEL, 1)
 
     def _pack(self, worker: Worker, weight: Factor) -> None:
         with worker.crew.phase(count_panels(weight.width)) as part:

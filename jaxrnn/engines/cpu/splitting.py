@@ -107,7 +107,7 @@ def choose_sizes(
 ) -> Sizes:
     """The split of each of some models, which run side by side."""
     # Packed weights are a third faster to read for one row, and a tenth or more for many.
-    packs = time * (rows + 8) >= 160
+    packs = time * (rows + 3) >= 72
     folds = cost.summed > 0 and time * rows > FOLD_CHUNKS * cost.chunk_tokens
     most = _most_tasks(time, rows, cost, models)
     ways = (

@@ -14,7 +14,7 @@ from jaxrnn.engines.cpu.matrices import Matrix, count_panels
 from jaxrnn.engines.cpu.plan import InMemory
 from jaxrnn.engines.cpu.products import Factor, Products, start_of
 from jaxrnn.engines.cpu.targets import PANEL
-from jaxrnn.engines.cpu.tiles import BLOCK_DEPTH
+from jaxrnn.engines.cpu.tiles import BLOCK_DEPTH, Tiling
 from jaxrnn.engines.cpu.tokens import Span
 from jaxrnn.engines.cpu.values import Int
 from jaxrnn.engines.cpu.walk import Walk
@@ -40,7 +40,7 @@ class Strips(Products):
                 tiles.multiply_tile(code, dot, *views, shifts, right, *sizes)
             with code.when(~single):
                 sizes = tokens.size, depth, panels, shifts
-                tiles.multiply(worker.target, weight.tiling, *views, right, *sizes)
+                tiles.multiply(worker.target, Tiling(weight.form.per_word), *views, right, *sizes)
 
     def _pack(self, worker: Worker, weight: Factor) -> None:
         if weight.small or weight.narrow:  # These are not taken in tiles.

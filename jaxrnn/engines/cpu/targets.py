@@ -61,7 +61,7 @@ _V3 = frozenset({"avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"})
 _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 
 # A panel takes 1 of AVX-512's 32 registers, 2 of AVX2's 16, and 4 of NEON's 32.
-AVX512 = Target("AVX-512", _triple("x86_64"), "x86-64-v4", _V4, (12, 6, 4, 4, 4, 4))
+AVX512 = Target("AVX-512", _triple("x86_64"), "x86-64-v4", _V4, (12, 6, 4, 4, 4, 4, 3, 3))
 AVX512_BF16 = AVX512._replace(name="AVX-512 BF16", needs=_V4 | {"avx512bf16"})
 AVX2 = Target("AVX2", _triple("x86_64"), "x86-64-v3", _V3, (6, 3, 2, 1, 1, 1))
 NEON = Target("NEON", _triple("aarch64"), "generic", frozenset(), (4, 2, 1, 1, 1))

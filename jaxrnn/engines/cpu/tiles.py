@@ -34,7 +34,8 @@ class Tiling(NamedTuple):
     """All that the routine's code depends on, beside the target.
 
     Attributes:
-        prefetches: Whether tiles fetch one of the next panels of `right` meanwhile.
+        prefetches: Whether tiles fetch one of the next panels of `right` meanwhile. Then `right`
+            must be packed, and the values in a row of `left` must lie side by side.
         trim: How many columns at the end it only zeroes. Then it takes exactly two panels.
         in_bands: Whether it takes `bands` instead of tiles.
     """
@@ -63,7 +64,6 @@ def multiply(
     *,
     mirror: Int | None = None,
     half: Int | None = None,
-    in_bands: Int | None = None,
 ) -> None:
     """Emits a call of the routine. `start` may be `out`.
 
@@ -71,7 +71,6 @@ def multiply(
         shifts: They move each row of `left`.
         mirror: Whether to go from right to left.
         half: Whether the second half of the last panel may be left out.
-        in_bands: Whether to take `bands` instead of tiles.
     """
     code = out.address.code
     shifts, panels = shifts or zeros(code), code.integer(panels)
@@ -82,10 +81,6 @@ def multiply(
         code.call(name, VOID, rows, depth, panels, *out, *start, *left, *right, *shifts)
 
     views = out, start, right
-    if in_bands is not None:
-        with code.when(in_bands):
-            call(Tiling(1, in_bands=True), views, panels)
-        panels = code.choose(in_bands, 0, panels)
     if half is not None:
         # With fewer rows, the few sums of so narrow a tile would each wait for itself.
         with code.when(trims := half & (code.integer(rows) > 2) & (panels > 1)):
@@ -111,6 +106,8 @@ def routine(target: Target, tiling: Tiling) -> Any:
     out, start, left, right, shifts = (Matrix(*views[i : i + 3]) for i in range(0, len(views), 3))
     shifts = shifts._replace(address=shifts.address.to(INT64))
 
+    if tiling.prefetches:  # Constant strides leave a register for the address to fetch.
+        left, right = left._replace(column_stride=1), right._replace(row_stride=PANEL)
     block = bands.multiply_block if tiling.in_bands else functools.partial(_block, target, tiling)
     done = code.variable(0)
     with code.until(lambda: done.value >= depth):
@@ -246,16 +243,19 @@ def multiply_tile(
     sums = {(row, c): code.variable(code.splat(0, lanes)) for row in range(rows) for c in columns}
     lines = [left.at(row, 0) + shifts.at(row, 0).to(INT64).load() for row in range(rows)]
 
-    with code.range(0, depth, hot=True) as k:
+    # The loop counts by its offset into `right`. A counter of its own would cost it 4%.
+    across = code.variable(0)
+    with code.range(0, depth * right.row_stride, right.row_stride, hot=True) as down:
         if ahead and rows >= PREFETCH_ROWS:
-            ahead.at(k, 0).prefetch()
-        value = functools.cache(lambda row: (lines[row] + k * left.column_stride).broadcast(lanes))
-        weight = functools.cache(lambda column: right.at_float(k, column).load_vector(lanes))
+            (ahead.address + down).prefetch()
+        value = functools.cache(lambda row: (lines[row] + across.value).broadcast(lanes))
+        weight = functools.cache(lambda c: (right.at_float(0, c) + down).load_vector(lanes))
         # The operands along the shorter side stay in registers, and the others pass through one.
         by_column = sorted(sums, key=lambda place: place[1])
         for row, column in by_column if rows < len(columns) else sums:
             total = sums[row, column]
             total.value = dot.multiply_add(total.value, value(row), weight(column))
+        across.value += left.column_stride
     for (row, column), total in sums.items():
         first = start.at_float(row, column).load_vector(lanes)
         out.at_float(row, column).store(dot.add(first, total.value))
