@@ -153,17 +153,19 @@ def multiply_row(
             for view in (start, *[zeros(code)] * (strands - 1))
         ]
 
-        def add(k: Index, strand: dict[int, Variable]) -> None:
-            value = (left + k).broadcast(lanes)
-            for column, total in strand.items():
-                total.value += value * right.at_float(k, column).load_vector(lanes)
+        def add(values: Pointer, weights: Pointer, some: list[dict[int, Variable]]) -> None:
+            for k, strand in enumerate(some):
+                value = (values + k).broadcast(lanes)
+                for column, total in strand.items():
+                    weight = right._replace(address=weights).at_float(k, column)
+                    total.value += value * weight.load_vector(lanes)
 
-        whole = depth - depth % strands
+        # A pointer that moves on is cheaper to address from than a counter.
+        whole, weights = depth - depth % strands, code.variable(right.address)
         with code.range(0, whole, strands, hot=True) as k:
-            for offset, strand in enumerate(sums):
-                add(k + offset, strand)
-        for k, strand in zip(range(whole, depth), sums, strict=False):
-            add(k, strand)
+            add(left + k, weights.value, sums)
+            weights.value += strands * right.row_stride
+        add(left + whole, right.at(whole, 0), sums[: depth - whole])
         for column in own:
             terms = [strand[column].value for strand in sums]
             while len(terms) > 1:
