@@ -104,6 +104,21 @@ def test_auto_leaves_a_single_step_of_few_rows_to_the_scan(rows, hidden, engines
     assert {c.engine for c in which_engines(train, cell, implementation="kernel")} == {"kernel"}
 
 
+@pytest.mark.parametrize(
+    ("rows", "state", "engine"), [(32, (), "xla"), (31, (), "kernel"), (32, (2,), "kernel")]
+)
+def test_auto_leaves_many_rows_of_single_numbers_to_the_scan(rows, state, engine):
+    def loss(weights):
+        cell = jaxrnn.FunctionCell(
+            lambda w, h, x: (w[0] * h + w[1] * x,) * 2, lambda _: np.zeros(state), weights, 0.0
+        )
+        return (jaxrnn.scan(cell, np.ones((rows, 5)))[1] ** 2).sum()
+
+    choices = which_engines(jax.value_and_grad(loss), np.array([0.5, 2]))
+    assert [choice.engine for choice in choices] == [engine] * 2
+    assert all(("single number" in c.reason) == (engine == "xla") for c in choices)
+
+
 def test_auto_leaves_one_small_step_to_the_scan():
     (choice,) = which_engines(jaxrnn.step, GRU, None, X[0, 0])
     assert choice.engine == "xla"

@@ -48,7 +48,8 @@ def with_early_sums(program: Program) -> Program:
 
     passes: set[Node] = set()  # A sum can be taken before these.
     large: set[Node] = set()
-    reduced: set[Node] = set()  # Such as a scalar's gradient, which one token need not add up.
+    # Such as a scalar's gradient, which one token need not add up, nor put in its place.
+    reduced: set[Node] = set()
     for one in (one for one in rates if one not in given):
         varying = [operand for operand in one.operands if varies(operand)]
         if is_outer(one, len(varying)) or is_scatter(one):
@@ -56,7 +57,8 @@ def with_early_sums(program: Program) -> Program:
         elif varying and all(map(is_floating, [one, *varying])) and _is_linear(one, varying):
             if not large.isdisjoint(varying):
                 large.add(one)
-            if one.op == "reduce_sum" or any(o in reduced and one.size == o.size for o in varying):
+            begins = one.op == "reduce_sum" or (one.op == "pad" and varying[0].size == 1)
+            if begins or any(o in reduced and one.size == o.size for o in varying):
                 reduced.add(one)
             if one in large or one in reduced or one.op in _BEFORE_THESE:
                 passes.add(one)

@@ -23,7 +23,7 @@ from jaxrnn.graphs.elementary import bare
 from jaxrnn.graphs.lanes import moved
 from jaxrnn.graphs.linearity import is_scatter
 from jaxrnn.graphs.nodes import Node
-from jaxrnn.graphs.program import VIEWS, Program
+from jaxrnn.graphs.program import VIEWS, Program, Rate
 from jaxrnn.graphs.vectors import Vectorised, vectorised
 from jaxrnn.graphs.vocabulary import Unsupported, precisions
 
@@ -34,6 +34,7 @@ _PRECISIONS = {"DEFAULT", "HIGH", "HIGHEST", "F32_F32_F32"}
 # One row only streams the weights, as XLA does, until they are enough for a second core.
 _LEAST_STEP, _LEAST_STEP_OF_ONE_ROW = 40_000, 400_000
 _CACHED_WEIGHTS = 400_000  # A kernel copies so many faster than XLA multiplies two rows by them.
+_MANY_ROWS = 32
 
 generate = functools.lru_cache(maxsize=256)(Generated)
 
@@ -107,6 +108,8 @@ class _Call:
         form, self._vectors, self._sources = form_of(loop.program, loop.time_major, targets.host())
         if loop.implementation == "auto" and time * rows < (fewest := _fewest_frames(form, time)):
             raise Unsupported(f"with fewer than {fewest} frames, copying the weights would not pay")
+        if loop.implementation == "auto" and rows >= _MANY_ROWS and _is_scalar(loop.program):
+            raise Unsupported("every value is a single number, and XLA takes many rows at once")
         self._loop, self.generated = loop, generate(form._replace(name=loop.work))
 
     def run(self, operands: Operands, sizes: Sizes) -> Results:
@@ -131,6 +134,12 @@ def _fewest_frames(form: Form, time: int) -> int:
         return 2 if form.count_weights() <= _CACHED_WEIGHTS else 32
     rounds = any(one.params.get("rounding", "float32") != "float32" for one in form.program.nodes())
     return 8 if rounds else 0
+
+
+def _is_scalar(program: Program) -> bool:
+    """A kernel takes one row at a time, so then it would use one lane of each register."""
+    varying = {one for one, rate in program.rates().items() if rate is not Rate.CALL}
+    return all(one.size == 1 for one in varying.difference(program.sums))
 
 
 def _view(matrix: Node) -> tuple[Node, View]:
