@@ -2,6 +2,7 @@ import gc
 import itertools
 import os
 import random
+import time
 
 import hypothesis
 import jax
@@ -23,12 +24,33 @@ hypothesis.settings.register_profile("thorough", max_examples=1000)
 hypothesis.settings.load_profile("quick")
 
 
+def is_slow(case):
+    return case.get_closest_marker("slow") is not None
+
+
+def pytest_addoption(parser):
+    what = "skip the tests that have not begun by this Unix time"
+    parser.addoption("--deadline", type=int, metavar="SECONDS", help=what)
+
+
 @pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
-def pytest_collection_modifyitems(items):
-    """Marks as slow all but a fixed sample of the cases of each test that asks for that."""
+def pytest_collection_modifyitems(config, items):
+    """Marks as slow all but a fixed sample of the cases of each test that asks for that.
+
+    With a deadline, the tests take turns, so that it costs each only the last of its cases.
+    """
+    turns = {}
     for name, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
         cases = list(cases)
+        random.Random(name).shuffle(cases)
         if sample := cases[0].get_closest_marker("sample"):
-            random.Random(name).shuffle(cases)
-            for case in cases[sample.args[0] :]:
+            for case in [case for case in cases if not is_slow(case)][sample.args[0] :]:
                 case.add_marker("slow")
+        turns |= {case: turn for turn, case in enumerate(filter(is_slow, cases), 1)}
+    if config.option.deadline:
+        items.sort(key=lambda item: turns.get(item, 0))
+
+
+def pytest_runtest_setup(item):
+    if item.config.option.deadline and time.time() > item.config.option.deadline:
+        pytest.skip("the deadline has passed")

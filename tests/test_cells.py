@@ -84,6 +84,7 @@ def test_a_copy_has_the_same_structure(clone):
     assert_same_bits(clone(cell), cell)
 
 
+@pytest.mark.slow
 def test_optax_updates_a_layer():
     case, optimizer = Case(("bidirectional", "gru", "lstm")), optax.sgd(0.5)
     updates, _ = optimizer.update(case.run()[2], optimizer.init(case.layer))

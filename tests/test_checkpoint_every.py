@@ -12,14 +12,14 @@ from tests.cases import IMPLEMENTATIONS, Case, assert_close, assert_refused
 from tests.modules.frameworks import each_framework
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_every_engine_matches_the_oracle(implementation):
     case = Case(("stack", ("bidirectional", "lstm", "gru"), "elman"), batch=(2, 3), hidden=4)
     assert_close(case.run(implementation=implementation, checkpoint_every=3), case.expected())
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("time", "every", "flags", "options"),
     [
@@ -37,6 +37,7 @@ def test_any_length(time, every, flags, options):
     assert_close(got, case.expected(**options))
 
 
+@pytest.mark.slow
 def test_the_noise_is_the_same():
     case = Case("lstm", hidden=4, cell_options={"zoneout": 0.3, "recurrent_dropout": 0.3})
     assert_close(*(case.run(key=jax.random.key(0), checkpoint_every=n) for n in (3, None)))
@@ -52,6 +53,7 @@ def gradient(inputs, every=3):
     return jax.grad(loss)(CASE.layer)
 
 
+@pytest.mark.slow
 def test_a_sharded_batch_is_not_gathered():
     with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,))):
         inputs = jax.device_put(CASE.inputs, P("data"))
@@ -71,6 +73,7 @@ def memory(loss, *args):
     return jax.jit(jax.grad(loss)).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("every", "floats"), [(None, 5.2), (64, 1.1)])
 def test_a_long_lstm_keeps_few_floats_for_each_unit_of_each_step(every, floats):
     inputs = jax.ShapeDtypeStruct((16, 4000, 64), np.float32)

@@ -229,6 +229,7 @@ def cond(function, leaves):
     return jax.lax.cond(jnp.cos(0.0) > 0, function, lambda _: 0.0, leaves)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(quick=1 / 48))
 def test_a_random_program(seed):
     rng = np.random.default_rng(seed)

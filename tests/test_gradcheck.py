@@ -63,6 +63,7 @@ def test_only_the_wrong_rows_are_marked():
     assert [name for name, row in table.items() if row[2] == "WRONG"] == ["layer.w_h"]
 
 
+@pytest.mark.slow
 def test_a_wrong_derivative_that_autodiff_shares_is_caught_by_differences():
     squash = jax.custom_jvp(lambda a: jnp.tanh(a))
     squash.defjvps(lambda d, y, a: d * (1 - y * y) * 1.001)
@@ -86,11 +87,13 @@ def test_a_gradient_of_nan_is_a_mismatch():
     assert all(row[2] == "WRONG" for row in failure(Broken.init(KEY, 2, 4)).values())
 
 
+@pytest.mark.slow
 def test_sitting_on_a_kink_is_no_false_alarm():
     cell = jaxrnn.LSTMCell.init(KEY, 2, 4, activation_fn=jax.nn.relu)
     assert jaxrnn.check_gradients(cell, np.zeros((3, 6, 2)), seq_lengths=[6, 0, 2]).ok
 
 
+@pytest.mark.slow
 def test_bfloat16_and_a_carry_given_as_lists():
     cell, inputs = jaxrnn.GRUCell.init(KEY, 2, 2), jnp.asarray(INPUTS, jnp.bfloat16)
     assert jaxrnn.check_gradients(cell, inputs, initial_carry=[[1, 0]] * 3).ok

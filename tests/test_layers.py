@@ -6,7 +6,7 @@ import jaxrnn
 from tests.cases import IMPLEMENTATIONS, Case, assert_close, assert_same_bits
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
     ("form", "reverse"),
@@ -20,6 +20,7 @@ def test_nested_layers_match_the_oracle(form, reverse, implementation):
     Case(form, hidden=5).check(implementation, reverse=reverse)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 def test_packed_sequences_equal_each_sequence_alone(implementation):
     case = Case(("bidirectional", "lstm", "gru"), batch=(), time=8, flags=())

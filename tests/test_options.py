@@ -84,18 +84,19 @@ EVERY_THREE = [
 NAMED = ["+".join(chosen) for chosen in EVERY_THREE if chosen]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chosen", matrix(NAMED, quick=NAMED[-1:]))
 def test_lstm_options_in_every_three_way_combination(chosen):
     check_combination("lstm", chosen.split("+"))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["gru", "gru_before", "elman"])
 def test_all_options_of_the_other_cells(form):
     check_combination(form, OPTIONS[:4])
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "chosen"), [("lstm", OPTIONS), ("gru_before", OPTIONS[:3])])
 def test_a_deterministic_call_drops_nothing_and_mixes_old_with_new(form, chosen):
     check_combination(form, chosen, deterministic=True)
@@ -135,7 +136,7 @@ ACTIVATIONS = {
 }
 
 
-@pytest.mark.sample(3)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_on_the_kernel(name):
     function, reference = ACTIVATIONS[name]

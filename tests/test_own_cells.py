@@ -219,6 +219,7 @@ class MinimalGRU(jaxrnn.Cell):
         return h, 2 * h
 
 
+@pytest.mark.slow
 def test_a_cell_without_recurrent_weights():
     cell = pickle.loads(pickle.dumps(MinimalGRU.init(KEY, 3, 4)))
     a, candidate = np.split(X[0, 0] @ np.asarray(cell.w_x), 2)

@@ -47,14 +47,14 @@ def test_any_batch_axes(batch, time_major, implementation):
     Case("gru", batch=batch).check(implementation, time_major=time_major)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @each_implementation
 @pytest.mark.parametrize("biases", [(), ("b_h",)])
 def test_missing_biases(biases, implementation):
     Case("gru_before", biases=biases).check(implementation)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @each_implementation
 @pytest.mark.parametrize("form", ["lstm", "gru_before"])
 def test_other_activations(form, implementation):
@@ -110,6 +110,7 @@ def test_a_loss_on_the_final_carry_alone(implementation):
     assert_close(gradients(case.layer, case.carry, case.inputs), case.expected()[2:])
 
 
+@pytest.mark.sample(2)
 @each_implementation
 @pytest.mark.parametrize(("rows", "time"), [(3, 0), (0, 4), (0, 0)])
 def test_no_steps_or_no_rows(rows, time, implementation):
@@ -164,6 +165,7 @@ def test_a_scan_in_pieces_equals_one_scan(implementation):
     assert_close((carry, np.concatenate(pieces, 1)), case.expected()[:2])
 
 
+@pytest.mark.sample(1)
 @each_implementation
 @pytest.mark.parametrize("dtype", [np.int32, np.uint32, np.int8])
 def test_traced_lengths_act_as_clipped(dtype, implementation):
@@ -186,6 +188,7 @@ def test_gradient_of_the_weights_alone(implementation):
     assert_close(d_layer, case.expected()[2])
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("form", CELLS)
 def test_the_kernel_is_the_default(form):
     case = Case(form)

@@ -110,6 +110,7 @@ CHAINS = TRANSFORMS | {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", matrix(["ensemble", "second derivative", "per-example gradients"], quick=["ensemble"])
 )

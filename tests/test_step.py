@@ -6,7 +6,7 @@ import jaxrnn
 from tests.cases import IMPLEMENTATIONS, Case, assert_close, assert_same_bits
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", [*IMPLEMENTATIONS, "auto"])
 @pytest.mark.parametrize("drop_states", [False, True])
 def test_steps_inside_lax_scan_match_the_oracle(drop_states, implementation):

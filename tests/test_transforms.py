@@ -81,6 +81,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", matrix(TRANSFORMS, quick=["grad of vmap", "ensemble"]))
 def test_a_transform_matches_autodiff(name):
     got, expected = (
@@ -110,6 +111,7 @@ def test_vmap_over_rows_is_one_call_of_each_kernel():
     assert "stablehlo.while" not in text
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(("time", "copies"), [(5, False), (500, True)])
 def test_short_examples_of_a_large_cell_need_no_copy_of_its_weights(time, copies):
     cell = jaxrnn.GRUCell.init(jax.random.key(0), 7, 120)
@@ -127,7 +129,7 @@ def expected():
 train = gradients(functools.partial(loss_with, "auto"))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [jax.checkpoint, in_cond], ids=["checkpoint", "cond"])
 def test_a_wrapper_changes_no_gradient(wrap, expected):
     assert_close(jax.jit(gradients(wrap(functools.partial(loss_with, "kernel"))))(*ARGS), expected)

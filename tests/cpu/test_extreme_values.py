@@ -42,7 +42,7 @@ def test_one_bad_value_anywhere_spreads_as_on_the_scan(form):
                 assert_close(got[finite], expected[finite])
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @each_form
 @pytest.mark.parametrize("scale", [1e4, 1e30])
 def test_saturated_gates(form, scale):

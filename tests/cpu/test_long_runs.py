@@ -25,7 +25,7 @@ train = jax.jit(jax.grad(lambda cell, x: jaxrnn.scan(cell, x, implementation="ke
 """
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("runners", [1, 2], ids=["team", "relay"])
 @pytest.mark.parametrize("spins", [0, job.SPINS], ids=["future", "spin"])
 def test_eight_threads_on_four_devices_get_the_same_bits(spins, runners, patch, split):

@@ -38,6 +38,7 @@ def temporary_bytes(kind, *implementations, cores, pool):
     return list(map(int, printed.split()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", matrix(["built-in", "function"], quick=["built-in"]))
 def test_on_64_cores_the_kernel_takes_no_more_than_the_scan(kind):
     kernel, scan = temporary_bytes(kind, "kernel", "xla", cores=64, pool=64)

@@ -41,7 +41,7 @@ def test_teams_and_packing_change_no_bit(form, split):
         assert_same_bits(case.run(implementation="kernel"), alone)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "features", "members"), [("lstm", tiles.BLOCK_DEPTH + 5, 1), ("gru_before", 5, 3)]
 )
@@ -57,7 +57,7 @@ def test_bands_give_the_bits_of_tiles(form, features, members, patch, split):
     assert_same_bits(*results)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("form", "batch", "time", "tasks", "runners"),
     [
@@ -78,7 +78,7 @@ def test_a_relay_is_right_and_its_bits_do_not_depend_on_the_threads(
     assert_same_bits(*results)
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("runners", [3, 1])
 def test_totals_that_are_packed_and_folded(runners, patch, split):
     split(tasks=1, members=3, runners=runners, folds=1)
@@ -151,6 +151,7 @@ def test_the_bits_do_not_depend_on_how_many_threads_take_the_tasks(split):
     assert_same_bits(*results)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("room", [0, splitting.TASKS_FLOATS], ids=["in turn", "side by side"])
 def test_each_model_of_an_ensemble_gets_its_own_answer(room, patch, split):
     split(tasks=2, members=2)
@@ -171,6 +172,7 @@ def test_each_model_of_an_ensemble_gets_its_own_answer(room, patch, split):
     assert_close(mapped(*operands), jax.tree.map(grid, *(case.expected() for case in cases)))
 
 
+@pytest.mark.slow
 def test_several_groups_of_several_chunks(split):
     split(tasks=1)
     case = Case("lstm", batch=(2 * layout.GROUP_ROWS + 3,), time=14, hidden=5)

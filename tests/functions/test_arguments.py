@@ -42,6 +42,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("name", "setting", "implementation"),
     matrix(
@@ -61,6 +62,7 @@ def test_resets_and_carries(name, setting, implementation):
     problem.check(implementation=implementation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "every", "implementation"),
     matrix(

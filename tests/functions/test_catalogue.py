@@ -40,6 +40,7 @@ def best(function):
     return "kernel" if function.on_kernel else "auto"
 
 
+@pytest.mark.sample(2)
 @pytest.mark.parametrize(
     ("name", "setting", "implementation"),
     matrix(FUNCTIONS, SETTINGS, ["best", "xla", "autodiff"], quick=QUICK),

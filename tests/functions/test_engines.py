@@ -14,6 +14,7 @@ from tests.functions.problems import Problem, named
 from tests.matrices import matrix
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", matrix(FUNCTIONS, quick=["liquid"]))
 def test_both_passes_get_the_expected_engine_by_default(name):
     problem = Problem(named(name), reset_to="per row", return_carries=True)

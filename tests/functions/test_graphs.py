@@ -8,6 +8,7 @@ from tests.functions.problems import Problem
 from tests.matrices import seeds
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(quick=1 / 48))
 def test_a_random_graph(seed):
     function, lines = draw_function(seed)

@@ -75,6 +75,7 @@ def function_of(*names):
     return StepFunction(step, lambda _: jnp.zeros(12), PARAMS, (VECTOR, TOKEN))
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("name", matrix(IDIOMS, quick=["combine", "counts", "spikes", "windows"]))
 def test_on_the_kernel(name):
     Problem(function_of(name)).check(implementation="kernel")
@@ -148,6 +149,7 @@ def test_a_complex_function_that_misses_is_named():
         jaxrnn.scan(cell, np.ones((2, 3), np.float32), implementation="kernel")
 
 
+@pytest.mark.slow
 def test_a_graph_past_the_limit_runs_on_the_scan():
     def chain(length):
         def step(_, h, x):

@@ -13,7 +13,7 @@ STEPS = 16
 OPTIONS = {"extra_shapes": {"peephole": (3, 19), "w_proj": (19, 5)}}
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("platform", "case", "options"),
     [

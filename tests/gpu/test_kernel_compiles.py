@@ -85,6 +85,7 @@ def test_a_call_that_the_kernel_cannot_run_is_refused(monkeypatch):
         lowered(training(), *problem())
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("mapped", ["rows", "cells"])
 def test_both_passes_are_kernels_under_vmap(mapped):
     axes = (None, 0, 0) if mapped == "rows" else (0, None, None)

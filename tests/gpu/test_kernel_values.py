@@ -111,7 +111,7 @@ def test_the_largest_clusters():
     assert "RACE" not in python("-c", program, JAX_PLATFORMS="cpu", PJRT_NPROC="8").stdout
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("reverse", [False, True])
 def test_each_group_of_rows_skips_its_padding_but_no_reset_in_it(reverse):
     case = in_tf32(Case("elman", batch=(24,), time=6, hidden=3, flags=()))
@@ -136,6 +136,7 @@ def test_options_and_noise_with_either_engine_in_either_pass():
     assert_close(run(case, xla, gpu, key=key), expected)
 
 
+@pytest.mark.slow
 def test_an_own_cell_whose_padded_units_are_nan():
     class Normalised(jaxrnn.Cell):
         num_gates = 2
@@ -149,6 +150,7 @@ def test_an_own_cell_whose_padded_units_are_nan():
     assert_close(run(case, gpu, gpu), run(case, xla, xla))
 
 
+@pytest.mark.slow
 def test_every_kind_of_weight():
     case = in_tf32(every_kind(5))
     assert_close(run(case, gpu, gpu), case.expected(step=every_kind_step))

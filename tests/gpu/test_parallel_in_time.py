@@ -43,6 +43,7 @@ def for_a_gpu(function, *args):
     return exported.call(*args), "stablehlo.while" in exported.mlir_module()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "time", "reverse"),
     [
@@ -75,6 +76,7 @@ def test_both_passes_have_no_loop_and_match_the_sequential_scan(name, time, reve
     assert_close(got, jax.jit(lambda: train("xla"))(), 1e-5 if time < 100 else 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", matrix(["minGRU", "LRU"], quick=["minGRU"]))
 def test_no_nan_crosses_a_reset_in_either_pass(name):
     cell, inputs = CELLS[name](), normal(np.random.default_rng(0), 2, 12, WIDTH)

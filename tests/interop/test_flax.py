@@ -194,6 +194,7 @@ def test_what_cannot_go_out_is_named():
             interop.to_flax(ours)
 
 
+@pytest.mark.slow
 def test_an_imported_layer_is_fine_tuned_in_our_modules():
     draw = Draw()
     shapes = {"weight_ih": [FEATURES], "weight_hh": [HIDDEN], "bias_ih": [], "bias_hh": []}

@@ -17,6 +17,7 @@ DEEP = jaxrnn.Stack([draw.both_ways("LSTM"), draw.both_ways("LSTM", 2 * HIDDEN)]
 STATE = interop.to_torch_state_dict(GRU)
 
 
+@pytest.mark.slow
 def test_arrays_are_converted_without_importing_a_framework():
     program = """
 import sys, jaxrnn

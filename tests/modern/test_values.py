@@ -30,6 +30,7 @@ def random_cell(name, rng, **options):
     return jax.tree.map(lambda weight: normal(rng, *weight.shape, scale=0.5), form)
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("name", "implementation"),
     matrix(NAMES, IMPLEMENTATIONS, quick=[(name, "kernel") for name in NAMES]),

@@ -55,7 +55,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @each_framework
 @pytest.mark.parametrize("name", OPTIONS)
 def test_every_option_reaches_the_cell(framework, name):
@@ -69,7 +69,7 @@ def test_every_option_reaches_the_cell(framework, name):
         )
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @each_framework
 def test_a_stack_is_a_scan_of_its_layer_on_the_kernel(framework):
     options = {"num_layers": 2, "bidirectional": True, "dropout": 0.5, **BIASES}
@@ -83,7 +83,7 @@ def test_a_stack_is_a_scan_of_its_layer_on_the_kernel(framework):
     assert uses_kernel(bound.apply, bound.params, INPUTS)
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @each_framework
 @pytest.mark.parametrize("name", ["LSTM", "GRU", "Elman"])
 def test_a_cell_inside_flaxs_rnn_and_bidirectional(framework, name):
@@ -105,6 +105,7 @@ def test_a_cell_inside_flaxs_rnn_and_bidirectional(framework, name):
     assert_close(train(ours), train(theirs))
 
 
+@pytest.mark.sample(1)
 @each_framework
 @pytest.mark.parametrize("lengths", [None, LENGTHS.reshape(2, 2)], ids=["dense", "ragged"])
 def test_outputs_in_reading_order_as_flax_gives_them(framework, lengths):
@@ -128,6 +129,7 @@ def test_an_own_cell_steps_with_resets(framework):
     )
 
 
+@pytest.mark.sample(1)
 @each_framework
 @pytest.mark.parametrize("hidden", [3, pytest.param(4, marks=pytest.mark.slow)])
 def test_merge_and_residual(framework, hidden):
@@ -145,6 +147,7 @@ def test_merge_and_residual(framework, hidden):
 MODERN = ["MinGRU", "MinLSTM", "SLSTM", "LayerNormGRU", "LayerNormLSTM", "LRU", "RGLRU"]
 
 
+@pytest.mark.sample(1)
 @each_framework
 @pytest.mark.parametrize("name", matrix(MODERN, quick=["RGLRU"]))
 def test_a_modern_cell_in_both_modules(framework, name):

@@ -71,7 +71,7 @@ def loss(results):
     return sum(jnp.sin(leaf + 1.0).sum() for leaf in jax.tree.leaves(results)), results
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @each_framework
 def test_pytrees_a_learned_start_and_reading_order(framework):
     module = framework.ours.Recurrent(CELL, reverse=True, keep_order=False)

@@ -137,7 +137,7 @@ def test_an_abstract_module_has_the_same_graph():
     assert_same_bits(nnx.merge(graph, nnx.state(module))(INPUTS), module(INPUTS))
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_partitioning_metadata(axis_type):
     plain = {"kernel_init": nnx.initializers.normal(0.5), "bias_init": nnx.initializers.normal(1)}

@@ -43,6 +43,7 @@ def noisy_rnn(framework, kind, after=dropping, *, each_step=True, **options):
     return kind(own(framework, after), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "name"),
     matrix(BOTH, CELLS, quick=[(NNX, "OptimizedLSTMCell")]) + matrix([Linen], ["MGUCell"]),
@@ -52,6 +53,7 @@ def test_flaxs_dense_cells_run_on_the_kernel(framework, name):
     assert engine == "kernel"
 
 
+@pytest.mark.sample(1)
 @pytest.mark.parametrize(
     ("framework", "time_major", "order", "ragged"),
     matrix(
@@ -182,6 +184,7 @@ def test_init_gives_flaxs_outputs_too():
     assert_close(got[0], expected[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", matrix(BOTH, quick=[Linen]))
 def test_eager_calls_compile_once_and_keep_no_stale_value(framework, caplog):
     scale = [1.0]

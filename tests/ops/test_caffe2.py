@@ -44,7 +44,7 @@ PARAMETERS = [
 ]
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @vectors.each_file("caffe2", "gru_sequence_*")
 def test_the_recurrent_network_is_a_scan(name, implementation):

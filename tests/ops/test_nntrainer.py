@@ -33,7 +33,7 @@ def scanned(inputs, *weights, **functions):
     return jaxrnn.scan(jaxrnn.LSTMCell(*weights, **functions), inputs, implementation="kernel")[1]
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("function", [unrolled, scanned])
 @pytest.mark.parametrize("name", ["", "_seq", "_seq_act"])
 def test_several_steps(name, function):

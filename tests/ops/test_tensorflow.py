@@ -66,7 +66,7 @@ def block_lstm(file, implementation, kind=jaxrnn.LSTMCell):
     return run
 
 
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("name", ["plain", "peephole", "short"])
 def test_block_lstm(name, implementation):
@@ -81,7 +81,7 @@ class StraightThrough(jaxrnn.LSTMCell):
         return super()._clip(c)[0], None
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["xla", "kernel"])
 def test_our_clip_differs_from_tensorflows_only_in_stopping_the_gradient(implementation):
     file = vectors.load("tensorflow", "block_lstm_clip")

@@ -34,7 +34,7 @@ def added(shape, index, terms):
     return totals
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "expected"), [("sum", 1.6 * MILLION), ("mean", 0.1)])
 def test_pooling_sixteen_million_frames(how, expected):
     values = tenths(16 * MILLION)
@@ -60,7 +60,7 @@ def test_the_tangent_of_a_maximum_with_a_million_ties():
     assert_each_close(jax.jvp(pool, (np.ones(MILLION, "f4"),), (tenths(MILLION),))[1], [0.1])
 
 
-@pytest.mark.sample(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("period", [1, 64, 987])
 def test_a_million_ids_in_few_places(period):
     ids, offsets = np.arange(MILLION) % period, [0, 300, 300, MILLION]
