@@ -15,7 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrnn.engines.cpu import compiler, engine, handler, pointwise, splitting, targets, walk
+from jaxrnn.engines.cpu import (
+    compiler,
+    engine,
+    handler,
+    pointwise,
+    products,
+    splitting,
+    targets,
+    walk,
+)
 from jaxrnn.engines.cpu import xla_structs as xla
 from tests.cases import Case, assert_same_bits
 from tests.functions.problems import Problem
@@ -165,6 +174,7 @@ def main(target, fault=None):
     targets.host = lambda: getattr(targets, target)
     handler.Kernel.__call__ = call_guarded
     splitting.MEMBER_WEIGHTS = 1  # Teams share even a small cell's steps.
+    products.LARGE_MATRIX = 2**17  # One case prefetches, and one is read in bands.
     if fault == "step functions":
         check_step_function("index", "take", "take_along_axis", "windows", "heads", "spikes")
         check_step_function("set", "rows", "segments", "running", "counts", "truth_table")

@@ -103,3 +103,26 @@ def test_a_miss_inside_a_nested_step_names_the_inner_line():
     outer = jaxrnn.FunctionCell(jaxrnn.step, jaxrnn.initialize_carry, inner, np.zeros(3))
     (choice,) = jaxrnn.which_engines(jaxrnn.scan, outer, np.ones((2, 5, 3)))
     assert f"test_engines.py:{ranked.__code__.co_firstlineno + 1}," in choice.reason
+
+
+@pytest.mark.parametrize("implementation", ["kernel", "xla"])
+def test_the_gradient_of_weights_that_are_indexed_one_by_one(implementation):
+    rng = np.random.default_rng(0)
+    weights, inputs, cotangent = rng.uniform(0.2, 0.9, 4), *rng.standard_normal((2, 3, 7))
+
+    def step(w, h, x):
+        return w[0] * h + w[2] * x / (1 + w[0] * x * x), h * w[3]
+
+    def loss(weights):
+        cell = jaxrnn.FunctionCell(step, lambda _: 0.5, weights, 0.0)
+        return (jaxrnn.scan(cell, inputs, implementation=implementation)[1] * cotangent).sum()
+
+    def by_hand(weights):
+        h, total = 0.5, 0
+        for x, d in zip(inputs.T, cotangent.T, strict=True):
+            h, y = step(weights, h, x)
+            total += (y * d).sum()
+        return total
+
+    expected = [by_hand(weights + 1e-20j * one).imag / 1e-20 for one in np.eye(4)]
+    np.testing.assert_allclose(jax.grad(loss)(weights), expected, 1e-5, 1e-6)
